@@ -1,0 +1,1 @@
+"""The built-in accelerators. They are found through entry points, like any other."""

@@ -1,0 +1,103 @@
+"""What the CUDA back end asks of NVIDIA's driver and of NVML, around torch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import subprocess
+import sys
+from typing import Any
+
+import torch
+
+_CAPTURE_INVALIDATED = 2  # CU_STREAM_CAPTURE_STATUS_INVALIDATED
+_CAPTURE_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+_COUNT_SCRIPT = """
+import ctypes
+driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(0)
+driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+print(count.value)
+"""
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def driver_version() -> tuple[int, int] | None:
+    """Return the newest CUDA that the driver runs, or None without one. Needs no cuInit."""
+    version = ctypes.c_int(0)
+    try:
+        _driver().cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
+def _nvml() -> Any:
+    """Return the started NVML module, or None where NVML does not work."""
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def _names_mig_devices() -> bool:
+    return "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
+
+@functools.cache
+def _count_in_child(visible: str | None) -> int:
+    del visible  # The child inherits it; it is an argument to key the cache.
+    command = [sys.executable, "-I", "-S", "-c", _COUNT_SCRIPT]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+    return int(answer) if answer.isdigit() else 0
+
+
+def device_count() -> int:
+    """Count the visible devices without cuInit, after which no forked child could use CUDA."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and not visible.strip():
+        return 0
+    # torch counts through NVML, but calls cuInit for MIG names and when NVML fails.
+    if _names_mig_devices() or _nvml() is None:
+        return _count_in_child(visible)
+    return torch.cuda.device_count()
+
+
+def free_memory(uuid: str) -> int | None:
+    """Ask NVML for a device's free bytes. It numbers devices its own way, hence the UUID."""
+    nvml = _nvml()
+    if nvml is None:
+        return None
+    bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
+    try:
+        handle = nvml.nvmlDeviceGetHandleByUUID(("MIG-" if _names_mig_devices() else "GPU-") + bare)
+        return int(nvml.nvmlDeviceGetMemoryInfo(handle).free)
+    except nvml.NVMLError:  # Unified-memory devices, and MIG slices without the permission.
+        return None
+
+
+def capture_is_invalid(stream: int) -> bool:
+    """Tell whether a forbidden call has spoilt the capture on a stream."""
+    status = ctypes.c_int(0)
+    _driver().cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status))
+    return status.value == _CAPTURE_INVALIDATED
+
+
+def restart_capture(stream: int) -> None:
+    """Throw away the capture on a stream, in whatever state, and begin an empty one."""
+    handle, graph = ctypes.c_void_p(stream), ctypes.c_void_p()
+    if _driver().cuStreamEndCapture(handle, ctypes.byref(graph)) == 0 and graph:
+        _driver().cuGraphDestroy(graph)
+    _driver().cuStreamBeginCapture_v2(handle, _CAPTURE_RELAXED)
