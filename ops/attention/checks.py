@@ -110,6 +110,7 @@ def describe(
         causal=bool(causal),
         scale=scale,
         aligned=(q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0,
+        mask_aligned=mask is not None and mask.data_ptr() % 16 == 0,
     )
 
 

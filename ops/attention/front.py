@@ -105,8 +105,9 @@ class Attention(Op[Kernels]):
                 q.shape, q.stride(), q.dtype, q.device,
                 k.shape, k.stride(), k.dtype, k.device,
                 v.shape, v.stride(), v.dtype, v.device,
-                None if mask is None else (mask.shape, mask.stride(), mask.dtype, mask.device),
                 causal, scale, (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15,
+                None if mask is None
+                else (mask.shape, mask.stride(), mask.dtype, mask.device, mask.data_ptr() & 15),
             )  # fmt: skip
             plan = self._plans.get(signature)
         except (AttributeError, TypeError, RuntimeError):

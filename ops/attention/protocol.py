@@ -57,6 +57,8 @@ class Problem:
     """Any finite number, zero and negative ones included."""
     aligned: bool
     """Whether q, k and v all start at a multiple of 16 bytes. The output always does."""
+    mask_aligned: bool = False
+    """Whether there is a mask and it does too."""
 
 
 @dataclass(frozen=True, slots=True)
