@@ -1,0 +1,38 @@
+"""The sm_90a kernels of the CUDA attention op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opbuild.builder import CUDAOpBuilder
+from opbuild.ops import op_source
+
+if TYPE_CHECKING:
+    from opbuild.ops.attention.hopper import HopperKernels
+
+_BUNDLED_HEAD_SIZES = (40, 64, 72, 80, 128, 160, 512)
+
+
+class HopperAttentionBuilder(CUDAOpBuilder):
+    """A part of `AttentionBuilder`: one variant for each tiling and dtype."""
+
+    NAME = "hopper_attention"
+
+    def sources(self) -> list[Path]:
+        return [op_source("attention/hopper/attention.cu")]
+
+    def cuda_archs(self) -> tuple[str, ...]:
+        return ("9.0a",)
+
+    def variants(self) -> Iterable[Mapping[str, int | str]]:
+        from opbuild.ops.attention.hopper.rules import family
+
+        tilings = dict.fromkeys(t for size in _BUNDLED_HEAD_SIZES for t in family(size))
+        return [tiling.variant(bf16) for tiling in tilings for bf16 in (False, True)]
+
+    def bind(self) -> HopperKernels:
+        from opbuild.ops.attention.hopper import HopperKernels
+
+        return HopperKernels(self.kernels)

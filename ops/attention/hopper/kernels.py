@@ -1,0 +1,67 @@
+"""Joins the rules to the compiled variants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbuild.ops.attention.hopper.rules import choose, family
+from opbuild.ops.attention.hopper.tiling import Launch, Tiling
+from opbuild.ops.attention.protocol import Kernel, Problem
+
+ENABLED = False
+
+
+class HopperKernels:
+    """Attention for compute capability 9.0. `build(**variant)` returns a variant's module."""
+
+    def __init__(self, build: Callable[..., Any]) -> None:
+        self._build = build
+        self._entries: dict[tuple[Tiling, torch.dtype], Callable[..., None]] = {}
+
+    def plan(self, problem: Problem) -> Kernel | None:
+        if not ENABLED:
+            return None
+        launch = choose(problem, _multiprocessors(problem.device))
+        return None if launch is None else self.kernel(problem, launch)
+
+    def build_jobs(self, head_dim: int, dtype: torch.dtype) -> list[Callable[[], object]]:
+        """Every build that calls with this head size can need, to be run in parallel."""
+        if dtype not in (torch.float16, torch.bfloat16) or head_dim % 8 or not 0 < head_dim <= 512:
+            return []
+        return [partial(self._entry, tiling, dtype) for tiling in dict.fromkeys(family(head_dim))]
+
+    def kernel(self, problem: Problem, launch: Launch) -> Kernel:
+        entry = self._entry(launch.tiling, problem.dtype)
+        scale, causal, device = problem.scale, problem.causal, problem.device
+        workers, shared_tiles = launch.workers, launch.shared_tiles
+        size = launch.tiling.scratch_bytes(workers)
+
+        def whole(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor) -> None:
+            entry(q, k, v, out, None, scale, causal, workers, shared_tiles)
+
+        def split(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor) -> None:
+            # Scratch of its own keeps a call apart from other streams and from other graphs.
+            scratch = torch.empty(size, dtype=torch.uint8, device=device)
+            entry(q, k, v, out, scratch, scale, causal, workers, shared_tiles)
+
+        if launch.splits_keys:
+            return Kernel(f"{launch.tiling.name}_split", split)
+        return Kernel(launch.tiling.name, whole)
+
+    def _entry(self, tiling: Tiling, dtype: torch.dtype) -> Callable[..., None]:
+        entry = self._entries.get((tiling, dtype))
+        if entry is None:
+            entry = self._build(**tiling.variant(dtype == torch.bfloat16)).attention
+            self._entries[tiling, dtype] = entry
+        return entry
+
+
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    count: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return count

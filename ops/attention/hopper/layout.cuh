@@ -1,0 +1,144 @@
+// The variant's constants, the launch's parameters and the map of shared memory.
+// tiling.py says what each macro means, and repeats the size of shared memory.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace hopper {
+
+constexpr int kWidth = WIDTH;  // Columns of the head that one block holds.
+constexpr int kKeys = KEYS;
+constexpr int kGroups = GROUPS;
+constexpr int kStages = STAGES;
+constexpr int kQueryStages = QUERY_STAGES;
+constexpr int kHeldSteps = HELD_STEPS;
+constexpr int kPanel = PANEL;
+constexpr int kPolynomial = POLYNOMIAL;
+constexpr bool kPaired = PAIRED;
+constexpr bool kOverlap = OVERLAP;
+constexpr bool kTakeTurns = TAKE_TURNS && kGroups > 1;
+
+constexpr int kRows = 64 * kGroups;
+constexpr int kWarps = 4 * kGroups;            // That compute; one more warpgroup loads.
+constexpr int kThreads = 128 * (kGroups + 1);
+constexpr int kCluster = kPaired ? 2 : 1;
+constexpr int kWidthSteps = (kWidth + 15) / 16;
+constexpr int kKeySteps = kKeys / 16;
+
+// A tile lies in shared memory as panels of kPanel columns, each swizzled as the copy engine
+// writes it and the tensor cores read it. The copy engine fills columns past the head with zeros.
+constexpr int kPanels = (kWidth + kPanel - 1) / kPanel;
+constexpr int kRowBytes = 2 * kPanel;
+constexpr int kQueryPanelBytes = kRows * kRowBytes;
+constexpr int kKeyPanelBytes = kKeys * kRowBytes;
+constexpr int kQueryBytes = kPanels * kQueryPanelBytes;
+constexpr int kKeyBytes = kPanels * kKeyPanelBytes;
+constexpr int kInboxBytes = 16 * kKeys * 4;  // One warp's scores.
+
+static_assert(kWidth % 8 == 0 && kWidth <= 256 && kKeys % 16 == 0 && kKeys <= 256);
+static_assert(kPanel == 16 || kPanel == 32 || kPanel == 64);
+static_assert(kHeldSteps <= kWidthSteps && (!kPaired || kWidth % kPanel == 0));
+
+// Division of a number under 2^31 by a constant of the launch.
+struct Divisor {
+  uint32_t value, multiplier, shift;
+
+  static Divisor of(uint32_t value) {
+    uint32_t shift = 31;
+    while ((uint64_t{1} << (shift - 31)) < value) ++shift;
+    return {value, uint32_t(((uint64_t{1} << shift) + value - 1) / value), shift};
+  }
+  DEVICE int quotient(int n) const { return int(uint64_t(uint32_t(n)) * multiplier >> shift); }
+};
+
+struct Params {
+  CUtensorMap q, k, v, out;
+  float scale;  // Times log2(e).
+  int key_count;
+  int causal;
+  Divisor key_blocks, tiles_per_head, heads, heads_per_key_head;
+  int tiles, workers;
+  int shared_tiles, share, longer_shares;  // See schedule.cuh.
+  int run;
+  float4* partials;  // See partials.cuh.
+  uint64_t* flags;
+  uint64_t token;
+};
+
+// Some query rows of one head against a range of key blocks.
+struct alignas(16) Task {
+  int begin, end;
+  int first_masked;  // No earlier block has a key that a row must not see.
+  int flags;
+  int row, head, batch;
+  int helpers;  // How many of the following workers hold the rest of these rows' keys.
+};
+constexpr int kLastTask = 1;
+constexpr int kKeepsKeys = 2;  // The next task uses the same, single block of keys.
+constexpr int kHelps = 4;      // The result is a partial one, for another worker to finish.
+
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+constexpr int kQueriesAt = 0;
+constexpr int kKeysAt = kQueriesAt + kQueryStages * kQueryBytes;
+constexpr int kValuesAt = kKeysAt + kStages * kKeyBytes;
+constexpr int kInboxesAt = kValuesAt + kStages * kKeyBytes;
+constexpr int kTasksAt = kInboxesAt + (kPaired ? kWarps * kInboxBytes : 0);
+constexpr int kBarriersAt = kTasksAt + kQueryStages * sizeof(Task);
+
+// Each buffer has a pair of barriers: "full", then "empty".
+constexpr int kQueryPairs = 0;
+constexpr int kKeyPairs = kQueryPairs + kQueryStages;
+constexpr int kValuePairs = kKeyPairs + kStages;
+constexpr int kInboxPairs = kValuePairs + kStages;
+constexpr int kPairs = kInboxPairs + (kPaired ? kWarps : 0);
+constexpr int kSharedBytes = kBarriersAt + 16 * kPairs;
+static_assert(kSharedBytes <= 227 * 1024);
+
+DEVICE uint32_t shared(int offset) {
+  return uint32_t(__cvta_generic_to_shared(shared_memory)) + offset;
+}
+DEVICE uint32_t full(int pair) { return shared(kBarriersAt + 16 * pair); }
+DEVICE uint32_t empty(int pair) { return full(pair) + 8; }
+DEVICE Task& task_in(int stage) { return reinterpret_cast<Task*>(shared_memory + kTasksAt)[stage]; }
+
+// A position in a ring of buffers.
+template <int Stages>
+struct Ring {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  DEVICE void advance() {
+    if (++stage == Stages) stage = 0, parity ^= 1;
+  }
+};
+
+// Where columns 16 * step onwards start, in the first row of a tile.
+DEVICE constexpr int step_offset(int step, int panel_bytes) {
+  return step * 16 / kPanel * panel_bytes + step * 16 % kPanel * 2;
+}
+
+// The swizzle: bits 7 and up of an offset flip its 16-byte column within the row.
+DEVICE uint32_t swizzled(uint32_t offset) { return offset ^ (offset >> 3 & (kRowBytes - 16)); }
+
+// A tile in shared memory, as the tensor cores are told of it.
+struct Operand {
+  uint32_t low;
+
+  // Only V, whose columns are the product's columns, spans several panels in one instruction.
+  DEVICE explicit Operand(uint32_t address)
+      : low((address & 0x3ffff) >> 4 | (kKeyPanelBytes >> 4) << 16) {}
+
+  DEVICE uint64_t at(int offset) const {
+    constexpr uint64_t swizzle = kPanel == 64 ? 1 : kPanel == 32 ? 2 : 3;
+    constexpr uint64_t eight_rows = 8 * kRowBytes >> 4;
+    return swizzle << 62 | eight_rows << 32 | (low + (offset >> 4));
+  }
+};
+
+// Which half of the head this block holds, and which worker it is part of. Workers count down, so
+// that one only ever waits for blocks that the GPU started before it.
+DEVICE int half() { return kPaired ? blockIdx.x % 2 : 0; }
+DEVICE int worker(const Params& p) { return p.workers - 1 - int(blockIdx.x / kCluster); }
+
+}  // namespace hopper

@@ -1,0 +1,120 @@
+// The online softmax of one thread's share of two rows, laid out as in wgmma.cuh.
+//
+// A weight is 2^((score - reference) * scale). Any reference gives the same result as long as the
+// weights stay in range, so it need not follow the running maximum: the first block sets it, and
+// later blocks are tried against it as it is. Their sum, needed anyway, shows whether a weight came
+// near the top of fp16, and only then is the block redone with a new maximum. The reference never
+// exceeds the row's maximum, so nothing underflows that would not have done.
+#pragma once
+
+#include <cfloat>
+
+#include "layout.cuh"
+
+#ifndef CHAIN
+#define CHAIN 0
+#endif
+
+namespace hopper {
+
+using Scores = float[kKeys / 2];
+using Weights = uint32_t[kKeys / 4];
+using Output = float[kWidth / 2];
+
+// 2^(255 x - 127) for x in [0, 1], within 1.1e-4, without the special-function unit: that unit
+// does 16 exponentials a cycle, which is what bounds small heads. Exactly 0 at 0, infinite at 1.
+DEVICE float exp2_polynomial(float x) {
+  constexpr float kRound = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits.
+  const float rounded = fmaf(x, 255.f, kRound);
+  const float f = fmaf(x, 255.f, kRound - rounded);
+  const float power = fmaf(fmaf(fmaf(0.05500893f, f, 0.24221096f), f, 0.69328293f), f, 1.f);
+  return power * __uint_as_float(__float_as_uint(rounded) << 23);
+}
+
+// Hides the columns from `limit` on, counted from this thread's first.
+template <int FromStep>
+DEVICE void mask(Scores& s, const int (&limit)[2]) {
+#pragma unroll
+  for (int i = 8 * FromStep; i < kKeys / 2; ++i) {
+    if (i / 4 * 8 + i % 2 >= limit[i / 2 % 2]) s[i] = -INFINITY;
+  }
+}
+
+struct Softmax {
+  float reference[2];
+  float sum[2];  // Of this thread's columns only.
+
+  // An attempt rounds reference * scale, which shows in the weights once that is large.
+  DEVICE bool may_attempt(float scale) const {
+    return __all_sync(~0u, fmaxf(fabsf(reference[0]), fabsf(reference[1])) * scale <= 512.f);
+  }
+
+  // Weighs a block against the present reference. Returns whether the whole warp may keep that.
+  DEVICE bool attempt(const Scores& s, Weights& weights, float scale) {
+    constexpr float kLargestSum = 32768.f;
+    const float shift[2] = {-reference[0] * scale, -reference[1] * scale};
+    const float unit_scale = scale * (1.f / 255);
+    const float unit_shift[2] = {(shift[0] + 127.f) * (1.f / 255), (shift[1] + 127.f) * (1.f / 255)};
+    float added[2], earlier[kKeys / 4];
+    bool unordered = false;
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      const int row = i % 2;
+      float a = s[2 * i], b = s[2 * i + 1];
+      if (i / 2 * kPolynomial % 8 + kPolynomial >= 8) {
+        unordered |= either_is_nan(a, b);  // Saturation would swallow a NaN.
+        // The false dependence on an earlier result stops ptxas doing all polynomials first.
+        const float at = CHAIN && i >= CHAIN ? fmaf(earlier[i - CHAIN], 0.f, unit_shift[row]) : unit_shift[row];
+        a = exp2_polynomial(fma_saturated(a, unit_scale, at));
+        b = exp2_polynomial(fma_saturated(b, unit_scale, at));
+      } else {
+        a = exp2_unit(fmaf(a, scale, shift[row]));
+        b = exp2_unit(fmaf(b, scale, shift[row]));
+      }
+      added[row] = i < 2 ? a + b : added[row] + (a + b);
+      weights[i] = pack(a, b);
+      earlier[i] = a;
+    }
+    const bool kept = __all_sync(~0u, added[0] + added[1] <= kLargestSum && !unordered);
+    if (kept) sum[0] += added[0], sum[1] += added[1];
+    return kept;
+  }
+
+  // Weighs a block against the maximum so far, and brings `o` to that reference.
+  template <bool First>
+  DEVICE void update(const Scores& s, Weights& weights, Output& o, float scale) {
+    float factor[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float even = First ? -FLT_MAX : reference[row], odd = s[2 * row + 1];
+#pragma unroll
+      for (int i = 2 * row; i < kKeys / 2; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
+      float top = fmaxf(even, odd);
+      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+      factor[row] = First ? 0.f : exp2_unit((reference[row] - top) * scale);
+      sum[row] = First ? 0.f : sum[row] * factor[row];
+      reference[row] = top;
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      // Subtracting first is exact for the scores that matter, however large they are.
+      const float a = exp2_unit((s[2 * i] - reference[i % 2]) * scale);
+      const float b = exp2_unit((s[2 * i + 1] - reference[i % 2]) * scale);
+      sum[i % 2] += a + b;
+      weights[i] = pack(a, b);
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) o[i] = First ? 0.f : o[i] * factor[i / 2 % 2];
+  }
+
+  // What turns the accumulated row into the result.
+  DEVICE float normaliser(int row) const {
+    float total = sum[row];
+    total += __shfl_xor_sync(~0u, total, 1);
+    total += __shfl_xor_sync(~0u, total, 2);
+    return total == 0.f ? 0.f : reciprocal(total);
+  }
+};
+
+}  // namespace hopper

@@ -1,0 +1,77 @@
+"""The compile-time shape of one variant of the kernel, and how a problem is spread over it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+
+SHARED_MEMORY = 227 * 1024
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """Each field reaches the kernel as a macro of the same name in capitals."""
+
+    width: int
+    """Columns of the head that one block holds: a multiple of 8, at most 256."""
+    keys: int
+    """Keys in one block: a multiple of 16."""
+    groups: int
+    """Warpgroups that compute, with 64 query rows each: 1 to 4."""
+    stages: int = 2
+    """Blocks of keys, and of values, that shared memory holds."""
+    query_stages: int = 2
+    """Tiles of queries that it holds. With two or more, the pipeline runs on across tasks."""
+    held_steps: int = 0
+    """How many 16-column steps of the queries stay in registers, to spare shared memory's reads."""
+    panel: int = 64
+    """Columns in one swizzled panel of a tile: 16, 32 or 64."""
+    polynomial: int = 0
+    """Eighths of the exponentials that a polynomial computes."""
+    paired: bool = False
+    """Two blocks hold half of the head each."""
+    overlap: bool = False
+    """A warpgroup's softmax overlaps its own product with the values, at a cost in registers."""
+    take_turns: bool = True
+    """Warpgroups start their products in rotation."""
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.groups
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.paired else 1
+
+    @property
+    def name(self) -> str:
+        return f"hopper/d{self.width * self.cluster}_q{self.rows}_k{self.keys}"
+
+    @property
+    def shared_bytes(self) -> int:
+        """As layout.cuh lays them out."""
+        row = 2 * self.panel * ceil_div(self.width, self.panel)
+        tiles = row * (self.query_stages * self.rows + 2 * self.stages * self.keys)
+        inboxes = 4 * self.groups * (64 * self.keys + 16) if self.paired else 0
+        return tiles + inboxes + 48 * self.query_stages + 32 * self.stages
+
+    def scratch_bytes(self, workers: int) -> int:
+        """For the partial results of split keys, as partials.cuh lays them out."""
+        return workers * self.cluster * 4 * self.groups * (64 * self.width + 512 + 8)
+
+    def variant(self, bf16: bool) -> dict[str, int]:
+        return {"BF16": int(bf16)} | {k.upper(): int(v) for k, v in asdict(self).items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """A tiling and the division of one problem's work, as schedule.cuh reads it."""
+
+    tiling: Tiling
+    workers: int
+    shared_tiles: int
+    """How many tiles are cut into equal shares of key blocks; the rest go to workers whole."""
+    splits_keys: bool = False
