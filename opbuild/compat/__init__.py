@@ -6,6 +6,9 @@ from opbuild._lazy import lazy_names
 
 _NAMES: dict[str, str] = {
     "CUDA_Accelerator": "opbuild.accelerators.cuda:CudaAccelerator",
+    "DSClipEncoder": "opbuild.compat.wrappers",
+    "DSUNet": "opbuild.models.wrappers:GraphedUNet",
+    "DSVAE": "opbuild.models.wrappers:GraphedVAE",
     "DeepSpeedAccelerator": "opbuild.accelerator:Accelerator",
 }
 

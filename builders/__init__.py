@@ -1,0 +1,1 @@
+"""Builders of the built-in ops, one package for each back end."""

@@ -1,0 +1,1 @@
+"""Builders for NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""Builders in plain PyTorch, for accelerators that bring none of their own."""

@@ -1,0 +1,1 @@
+"""The JIT engine: BuildSpec -> cache -> toolchain -> ninja -> loaded module."""

@@ -1,0 +1,109 @@
+"""Reading a cache folder. A hit starts no process and takes no lock. See docs/cache.md."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from opbuild.jit import key
+from opbuild.jit.key import Json
+from opbuild.jit.spec import BuildSpec
+from opbuild.jit.trust import require_trusted
+
+MANIFEST = "manifest.json"
+
+log = logging.getLogger("opbuild.jit")
+
+
+def entry_dir(root: Path, spec: BuildSpec, entry_key: str) -> Path:
+    return root / "entries" / f"{spec.identifier}-{entry_key}"
+
+
+def index_dir(root: Path, recipe: Json) -> Path:
+    return root / "index" / key.digest(recipe)
+
+
+def read_json(path: Path) -> Json | None:
+    """A JSON object, or None if the file is absent or damaged."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            value = json.loads(file.read() or b"")
+    except (OSError, ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def list_dir(folder: Path) -> list[Path]:
+    try:
+        return [folder / name for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
+
+
+def watch_lists(root: Path, recipe: Json) -> Iterator[Json]:
+    """The index records of a recipe. A record is named by its digest, which exposes damage."""
+    folder = index_dir(root, recipe)
+    for path in list_dir(folder):
+        record = read_json(path)
+        if record is not None and path.name == f"{key.digest(record)}.json":
+            yield record
+
+
+def read_manifest(entry: Path) -> Json | None:
+    """An entry's manifest, if it is of our format and names only files directly in the entry."""
+    manifest = read_json(entry / MANIFEST)
+    if manifest is None or manifest.get("format") != key.FORMAT:
+        return None
+    files, artifact = manifest.get("files"), manifest.get("artifact")
+    if not isinstance(files, dict) or not isinstance(artifact, str) or artifact not in files:
+        return None
+    if any("/" in name or "\0" in name or name in ("", ".", "..") for name in files):
+        return None
+    parts = [manifest.get(part) for part in ("recipe", "watched", "headers")]
+    if not entry.name.endswith(f"-{key.digest(parts)}"):
+        return None
+    return manifest
+
+
+def verified_artifact(entry: Path) -> Path | None:
+    """An entry's artifact, if all its files are whole."""
+    manifest = read_manifest(entry)
+    if manifest is None:
+        return None
+    try:
+        for name, expected in manifest["files"].items():
+            path = entry / name
+            if path.is_symlink() or not path.is_file() or key.checksum(path) != expected:
+                log.info("%s is damaged, and will not be used", path)
+                return None
+    except (OSError, ValueError):
+        return None
+    return entry / str(manifest["artifact"])
+
+
+def find(
+    root: Path, spec: BuildSpec, recipe: Json, accepts: Callable[[Json], bool]
+) -> Iterator[Path]:
+    """The artifacts in a cache that were built from what the spec's files hold now."""
+    records = list(watch_lists(root, recipe))
+    if records:
+        require_trusted(root)
+    for watched in sorted(records, key=lambda record: record["targets"] != list(spec.cuda_archs)):
+        if not accepts(watched):
+            continue
+        headers = key.header_checksums(spec, watched)
+        entry = entry_dir(root, spec, key.entry_key(recipe, watched, headers))
+        artifact = None if entry.is_symlink() else verified_artifact(entry)
+        if artifact is not None:
+            require_trusted(root, [entry.parent, entry, *list_dir(entry)])
+            yield artifact
+
+
+def mark_used(entry: Path) -> None:
+    """Tell pruning that an entry is wanted. A read-only cache goes without."""
+    with contextlib.suppress(OSError):
+        os.utime(entry)

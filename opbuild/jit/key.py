@@ -1,0 +1,157 @@
+"""The cache key: what a build read, by content, with no path and no time in it.
+
+A key has two halves. The recipe is known before compiling. The headers are known after, so
+the cache keeps their names in an index under the recipe, and a lookup reads those files again.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from opbuild.errors import BuildError
+from opbuild.jit import flags
+from opbuild.jit.spec import BuildSpec, Compiled, Compiler
+
+FORMAT = 1
+BINDING_DIR = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "include")
+
+Json = dict[str, Any]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def checksum(path: str | os.PathLike[str]) -> str:
+    state = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(1 << 17):
+            state.update(block)
+    return state.hexdigest()
+
+
+def input_files(spec: BuildSpec) -> list[str]:
+    """The files that the recipe holds."""
+    every_flag = (*spec.cxx_args, *spec.nvcc_args, *spec.ldflags)
+    return [*map(str, spec.sources), *flags.named_files(every_flag)]
+
+
+def recipe_of(spec: BuildSpec, compiler: Compiler) -> Json:
+    """The first half of the key, by part, so that a miss can say which part differed."""
+    try:
+        files = [[os.path.basename(path), checksum(path)] for path in input_files(spec)]
+    except OSError as error:
+        raise BuildError(
+            f"{spec.label} cannot read {error.filename}: {error.strerror}.\n"
+            "  Check sources(): a relative path starts at the folder of the builder's file."
+        ) from None
+    return {
+        "format": FORMAT,
+        "name": spec.name,
+        "variant": dict(spec.defines),
+        "sources": files,
+        "C++ flags": flags.without_paths(spec.cxx_args),
+        "nvcc flags": flags.without_paths(spec.nvcc_args),
+        "linker flags": flags.without_paths(spec.ldflags),
+        "include order": _include_order(spec),
+        "links torch": spec.links_torch,
+        "module": spec.module_name,
+        **{f"{name} (compiler)": value for name, value in compiler.facts(spec).items()},
+    }
+
+
+def _include_order(spec: BuildSpec) -> list[int]:
+    """Which search folders are the same one, which decides where a header is found."""
+    folders = [path for label, path in search_roots(spec).items() if not label.startswith("env")]
+    return [folders.index(folder) for folder in folders]
+
+
+def search_roots(spec: BuildSpec) -> dict[str, str]:
+    """The folders where the op's own headers may be, under labels that survive a move."""
+    every_flag = (*spec.cxx_args, *spec.nvcc_args)
+    groups = {
+        "source": [os.path.dirname(source) for source in spec.sources],
+        "include": list(map(str, spec.include_paths)),
+        "flag": [
+            path if flag in flags.INCLUDE_FLAGS else os.path.dirname(path)
+            for flag, path in flags.split_paths(every_flag)
+            if path and flag != "-L"
+        ],
+        "env": environment_includes(),
+        "opbuild": [BINDING_DIR],
+    }
+    return {
+        f"{kind}{i}": path.rstrip("/") or "/"
+        for kind, paths in groups.items()
+        for i, path in enumerate(paths)
+    }
+
+
+def environment_includes() -> list[str]:
+    lists = (os.environ.get(name, "") for name in ("CPATH", "CPLUS_INCLUDE_PATH"))
+    return [os.path.abspath(item) for text in lists for item in text.split(":") if item]
+
+
+def watch_list(spec: BuildSpec, compiled: Compiled) -> Json:
+    """The index record of a build: everything a lookup needs to work out the same key."""
+    roots = set(search_roots(spec).values())
+    names: set[str] = set()
+    for header in {
+        os.path.abspath(h) if not os.path.isabs(h) else str(h) for h in compiled.headers
+    }:
+        inside = {header[len(root) + 1 :] for root in roots if header.startswith(root + "/")}
+        names |= inside or {header}
+    return {
+        "headers": sorted(names),
+        "system_headers": sorted(set(compiled.system_headers) - names),
+        "targets": list(spec.cuda_archs),
+        "traits": dict(compiled.traits or {}),
+    }
+
+
+def header_paths(spec: BuildSpec, watched: Mapping[str, Any]) -> dict[str, str]:
+    """Every file that answers to a watched name now, by label.
+
+    Each name is tried in each folder, so that a new header which hides an old one is noticed.
+    """
+    found = {name: name for name in watched["headers"] if os.path.isabs(name)}
+    names = [name for name in watched["headers"] if name not in found]
+    names += watched["system_headers"]
+    tops = [name.partition("/")[0] for name in names]
+    seen: set[str] = set()
+    for label, root in search_roots(spec).items():
+        if root not in seen:
+            seen.add(root)
+            for name in _present(root, names, tops):
+                found[f"{label}/{name}"] = os.path.join(root, name)
+    return found
+
+
+def _present(root: str, names: Sequence[str], tops: Sequence[str]) -> Iterable[str]:
+    try:
+        here = {"..", ".", *os.listdir(root)}
+    except OSError:
+        here = set(tops)
+    return [
+        name
+        for name, top in zip(names, tops, strict=True)
+        if top in here and os.path.isfile(f"{root}/{name}")
+    ]
+
+
+def header_checksums(spec: BuildSpec, watched: Mapping[str, Any]) -> dict[str, str]:
+    sums = {}
+    for label, path in header_paths(spec, watched).items():
+        try:
+            sums[label] = checksum(path)
+        except OSError:
+            sums[label] = "unreadable"
+    return sums
+
+
+def entry_key(recipe: Json, watched: Mapping[str, Any], headers: Mapping[str, str]) -> str:
+    return digest([recipe, watched, headers])

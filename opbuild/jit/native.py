@@ -1,0 +1,155 @@
+"""The C++ and CUDA compiler, as far as a cache hit needs it. The build is in ninja_build.py."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from opbuild.errors import InputError
+from opbuild.jit import loader, settings, targets, torch_install
+from opbuild.jit.spec import BuildSpec, Compiled, Compiler
+
+# Raise this when the engine's own flags change what it produces.
+_REVISION = "1"
+_STEERING_VARIABLES = ("GCC_EXEC_PREFIX", "COMPILER_PATH", "LD_RUN_PATH")
+_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_FOR_THIS_CPU = re.compile(r"-m(arch|cpu|tune)=native")
+
+
+class NativeCompiler(Compiler):
+    """Builds a shared library with the host compiler, nvcc and ninja."""
+
+    def facts(self, spec: BuildSpec) -> Mapping[str, str]:
+        facts = {"revision": _REVISION, "machine": os.uname().machine}
+        # The limited API and DLPack's major version are the whole ABI of a light build.
+        portable = uses_limited_api(spec)
+        facts["python"] = "abi3" if portable else f"{sys.implementation.cache_tag}{sys.abiflags}"
+        facts["torch"] = torch_install.build_id() if spec.links_torch else "dlpack 1"
+        for name in (*_STEERING_VARIABLES, *(_NVCC_VARIABLES if spec.cuda_archs else ())):
+            if value := settings.text(name):
+                facts[name] = value
+        if options := " ".join(split_command(command_from("CXX"))[1]):
+            facts["CXX options"] = options
+        if _FOR_THIS_CPU.search(" ".join((*spec.cxx_args, *spec.nvcc_args, *facts.values()))):
+            facts["CPU features"] = " ".join(sorted(targets.cpu_features()))
+        return facts
+
+    def objection(self, spec: BuildSpec, traits: Mapping[str, str], can_build: bool) -> str | None:
+        if needed := traits.get("cpu", "").split():
+            lacking = [feature for feature in needed if feature not in targets.cpu_features()]
+            if lacking:
+                return f"CPU features: it uses {', '.join(lacking)}, which this processor lacks"
+        if "cuda" in traits and _driver_is_older_than(int(traits["cuda"].partition(".")[0])):
+            return f"toolkit: built with CUDA {traits['cuda']}, too new for this driver"
+        if can_build:
+            chosen = chosen_tools(spec)
+            for tool in ("cxx", "nvcc", "ccbin"):
+                built = traits.get(tool, "")
+                if tool in chosen:
+                    if chosen[tool] and chosen[tool] != built:
+                        return f"compiler: built with another {tool} than the one chosen"
+                elif traits.get(f"{tool} chosen"):
+                    return f"compiler: built with a {tool} that is no longer chosen"
+        return None
+
+    def check(self, spec: BuildSpec) -> None:
+        from opbuild.jit.toolchain import toolchain_for
+
+        toolchain_for(spec)
+
+    def compile(self, spec: BuildSpec, folder: Path) -> Compiled:
+        from opbuild.jit.ninja_build import compile_library
+
+        return compile_library(spec, folder)
+
+    def load(self, artifact: Path, spec: BuildSpec) -> Any:
+        return loader.open_library(artifact, spec)
+
+
+def uses_limited_api(spec: BuildSpec) -> bool:
+    return not spec.links_torch and "t" not in sys.abiflags  # Free-threaded Python has none.
+
+
+def command_from(variable: str) -> list[str]:
+    value = settings.text(variable)
+    if not value or os.path.isfile(value):
+        return [value] if value else []
+    if not re.search(r"""["'\\]""", value):
+        return value.split()
+    import shlex
+
+    try:
+        return shlex.split(value)
+    except ValueError as error:
+        raise InputError(f"{variable}={value!r} is not a command: {error}. Fix it.") from None
+
+
+def split_command(command: list[str]) -> tuple[list[str], list[str]]:
+    """(programs, options): "ccache g++ -m64" is (["ccache", "g++"], ["-m64"])."""
+    count = next((i for i, word in enumerate(command) if word.startswith("-")), len(command))
+    return command[:count], command[count:]
+
+
+def which(program: str) -> str | None:
+    for folder in [""] if "/" in program else os.get_exec_path():
+        path = os.path.join(folder, program)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return os.path.abspath(path)
+    return None
+
+
+def fingerprint(programs: list[str]) -> str:
+    """Tells programs apart without running them; "" if one is absent.
+
+    The size and first block cover a script whole, and a binary's build id.
+    """
+    state = hashlib.sha256()
+    for program in programs:
+        try:
+            with open(which(program) or "", "rb") as file:
+                state.update(b"%d %s" % (os.fstat(file.fileno()).st_size, file.read(1 << 16)))
+        except OSError:
+            return ""
+        # One binary can be several compilers, told apart by the name it is called by.
+        state.update(os.fsencode(os.path.basename(program)))
+    return state.hexdigest()[:32]
+
+
+def chosen_cuda_home() -> tuple[str, str] | None:
+    """(variable, folder)"""
+    names = [name for name in ("CUDA_HOME", "CUDA_PATH") if settings.text(name)]
+    return (names[0], str(settings.absolute(settings.text(names[0])))) if names else None
+
+
+def chosen_tools(spec: BuildSpec) -> dict[str, str]:
+    """Fingerprints of the compilers that the user named; "" for one that is absent."""
+    chosen = {"cxx": split_command(command_from("CXX"))[0]}
+    if spec.cuda_archs:
+        home = chosen_cuda_home()
+        chosen["nvcc"] = [os.path.join(home[1], "bin", "nvcc")] if home else []
+        chosen["ccbin"] = split_command(command_from("NVCC_CCBIN"))[0]
+    return {tool: fingerprint(programs) for tool, programs in chosen.items() if programs}
+
+
+def _driver_is_older_than(major: int) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is not None and int((torch.version.cuda or "0").partition(".")[0]) >= major:
+        return False  # Whatever runs this torch runs the op.
+    return 0 < driver_cuda_major() < major
+
+
+def driver_cuda_major() -> int:
+    """The newest CUDA major version that the driver runs, or 0. Does not initialise CUDA."""
+    import ctypes
+
+    version = ctypes.c_int(0)
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return 0
+    return version.value // 1000

@@ -1,0 +1,87 @@
+"""What a build is, and what a compiler must do to share the cache."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+__all__ = ["BuildSpec", "Compiled", "Compiler"]
+
+
+@dataclass(frozen=True)
+class BuildSpec:
+    """One build, fully described. Paths are absolute; only what they hold reaches the key."""
+
+    name: str
+    sources: tuple[Path, ...] = ()
+    include_paths: tuple[Path, ...] = ()
+    cxx_args: tuple[str, ...] = ()
+    nvcc_args: tuple[str, ...] = ()
+    ldflags: tuple[str, ...] = ()
+    defines: tuple[tuple[str, str], ...] = ()
+    """The variant, as sorted (name, value) pairs."""
+    cuda_archs: tuple[str, ...] = ()
+    """GPU targets such as "8.0" or "9.0a+PTX". Empty for anything but a CUDA build."""
+    links_torch: bool = False
+    module_name: str = ""
+    """The Python module that the library defines, where something will import it by name."""
+
+    @property
+    def identifier(self) -> str:
+        """The name as a C identifier, which is also safe as a file name."""
+        word = re.sub(r"[^A-Za-z0-9_]", "_", self.name)[:64]
+        return word if word[:1].isalpha() else f"op_{word}"
+
+    @property
+    def label(self) -> str:
+        """The name and the variant, for messages."""
+        variant = ", ".join(f"{name}={value}" for name, value in self.defines)
+        return f"{self.name!r} ({variant})" if variant else repr(self.name)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What a compiler made."""
+
+    artifact: Path
+    extras: Sequence[Path] = ()
+    """More files for the entry. They will lie beside the artifact, under their own names."""
+    headers: Sequence[Path] = ()
+    """The files that it read besides the sources. A change to one causes a rebuild."""
+    system_headers: Sequence[str] = ()
+    """Include names that it found outside the op, or not at all. A file that comes to answer to
+    one of them on the op's include path causes a rebuild."""
+    traits: Mapping[str, str] | None = None
+    """Facts known only after compiling, which `Compiler.objection` judges before each reuse."""
+
+
+class Compiler:
+    """Turns a BuildSpec into a file, and the file into a Python object.
+
+    Return a subclass from `OpBuilder.compiler()`. The engine adds the cache, locks and bundles.
+    """
+
+    def facts(self, spec: BuildSpec) -> Mapping[str, str]:
+        """Whatever else decides the result. Asked on every load, so it starts no process."""
+        return {}
+
+    def compile(self, spec: BuildSpec, folder: Path) -> Compiled:
+        """Compile into `folder`, which is private and empty. Raise CompileError on failure."""
+        raise NotImplementedError(f"{type(self).__name__} must define compile(spec, folder).")
+
+    def load(self, artifact: Path, spec: BuildSpec) -> Any:
+        """Open an artifact whose checksum was just verified. Called once a process for each."""
+        return artifact.read_bytes()
+
+    def objection(self, spec: BuildSpec, traits: Mapping[str, str], can_build: bool) -> str | None:
+        """Why an entry with these traits will not do here, or None.
+
+        When `can_build` is false the entry is the last resort: object only if it cannot run.
+        """
+        return None
+
+    def check(self, spec: BuildSpec) -> None:
+        """Raise ToolchainError, with the remedy, if this machine cannot compile the spec."""

@@ -1,0 +1,69 @@
+"""Whether code from a folder may be executed: nobody unrelated must be able to change it."""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+
+from opbuild.errors import CacheError
+from opbuild.jit import settings
+
+_ACL_USER, _ACL_GROUP = 0x02, 0x08
+
+
+def require_trusted(root: Path, inside: Iterable[Path] = ()) -> None:
+    """Raise CacheError if an unrelated user can write `root`, the way to it, or these paths."""
+    if settings.switch("OPBUILD_TRUST_CACHE"):
+        return
+    # Whoever owns this package can already run code as us.
+    users = {0, os.geteuid(), os.stat(__file__).st_uid}
+    groups = {os.getegid(), *os.getgroups()}
+    above = dict.fromkeys([*root.parents, *Path(os.path.realpath(root)).parents])
+    for path in (root, *inside, *above):
+        try:
+            info = os.stat(path)
+        except OSError:
+            continue
+        if problem := _problem(path, info, users, groups, is_above=path in above):
+            import shlex
+
+            reason, command = problem
+            raise CacheError(
+                f"The cache at {root} holds code that gets executed, and {path} {reason}.\n"
+                f"  If you trust what it holds, run: {command} {shlex.quote(str(path))}\n"
+                "  Or use another folder (OPBUILD_CACHE_DIR, OPBUILD_PREBUILT). Where modes mean "
+                "nothing, as in a one-user container, set OPBUILD_TRUST_CACHE=1."
+            )
+
+
+def _problem(
+    path: Path, info: os.stat_result, users: set[int], groups: set[int], is_above: bool
+) -> tuple[str, str] | None:
+    deep = "" if is_above else " -R"
+    if info.st_uid not in users and info.st_gid not in groups:
+        return f"belongs to user {info.st_uid}, outside your groups", f"chown{deep} {os.geteuid()}"
+    if is_above and info.st_mode & stat.S_ISVTX:
+        return None  # In a sticky folder such as /tmp, others cannot rename what is ours.
+    if info.st_mode & stat.S_IWOTH:
+        return "can be written by every user", f"chmod{deep} o-w"
+    if info.st_mode & stat.S_IWGRP:
+        if info.st_gid not in groups | {0}:
+            return f"can be written by group {info.st_gid}, not one of yours", f"chmod{deep} g-w"
+        if _acl_lets_others_write(path, users, groups):
+            return "has an access list that lets another user write", f"setfacl{deep} -b"
+    return None
+
+
+def _acl_lets_others_write(path: Path, users: set[int], groups: set[int]) -> bool:
+    try:
+        acl = os.getxattr(path, "system.posix_acl_access")
+    except OSError:
+        return False
+    known = {_ACL_USER: users, _ACL_GROUP: groups}
+    return any(
+        rights & 2 and tag in known and who not in known[tag]
+        for tag, rights, who in struct.iter_unpack("<HHI", acl[4:])
+    )

@@ -1,0 +1,56 @@
+// torch's functional collectives, through the boxed dispatcher: that spares ProcessGroup.hpp and
+// serves every back end. They run on the back end's own stream; `wait` makes ours follow it.
+#pragma once
+
+#include "registry.h"
+
+namespace opbuild::dc {
+
+inline c10::IValue call_collective(const char* name, torch::jit::Stack stack) {
+  try {
+    c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(&stack);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error& error) {
+    fail("rank", error.what_without_backtrace());
+  } catch (const std::runtime_error& error) {
+    fail("rank", error.what());
+  }
+  return std::move(stack.front());
+}
+
+inline std::vector<Tensor> all_gather(const Model& model, const std::vector<Tensor>& inputs) {
+  return call_collective("_c10d_functional::all_gather_into_tensor_coalesced",
+                         {inputs, model.world, model.group})
+      .toTensorVector();
+}
+
+inline std::vector<Tensor> reduce_scatter(const Model& model, const std::vector<Tensor>& inputs) {
+  return call_collective("_c10d_functional::reduce_scatter_tensor_coalesced",
+                         {inputs, std::string("sum"), model.world, model.group})
+      .toTensorVector();
+}
+
+inline void wait(const Model& model, const Tensor& output) {
+  if (!model.group.empty()) call_collective("_c10d_functional::wait_tensor", {output});
+}
+
+// A fused collective carries one dtype. Groups keep the order of `params`.
+inline std::vector<std::vector<Param*>> split_by(const std::vector<Param*>& params,
+                                                 at::ScalarType Param::*dtype) {
+  std::vector<std::vector<Param*>> groups;
+  for (Param* param : params) {
+    auto same = std::find_if(groups.begin(), groups.end(),
+                             [&](auto& group) { return group.front()->*dtype == param->*dtype; });
+    (same == groups.end() ? groups.emplace_back() : *same).push_back(param);
+  }
+  return groups;
+}
+
+// What the runtime keeps must be usable in training, whatever mode its caller was in.
+struct PlainTensors {
+  c10::InferenceMode inference{false};
+  at::NoGradGuard no_grad;
+};
+
+}  // namespace opbuild::dc

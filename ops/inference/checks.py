@@ -1,0 +1,120 @@
+"""The inference op's refusals."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from opbuild.errors import InputError
+from opbuild.ops.workspace.checks import check_count, check_dense
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, absmax: Tensor | None) -> None:
+    """Refuse a product whose operands do not fit."""
+    check_dense("input", x)
+    check_dense("weight", weight)
+    if x.dim() == 0 or weight.dim() != 2 or x.size(-1) != weight.size(0):
+        raise InputError(
+            f"linear: the input is {_shown(x)} and the weight is {_shown(weight)}. The weight must "
+            "be [in, out]; for an nn.Linear's, pass weight.t()."
+        )
+    if absmax is not None:
+        check_quantized(weight, absmax)
+    elif weight.dtype == torch.int8:
+        raise InputError(
+            "linear: an int8 weight needs absmax, the largest magnitude in each output channel."
+        )
+    if bias is not None:
+        check_dense("bias", bias)
+        if bias.shape != weight.shape[1:]:
+            raise InputError(f"linear: the bias must be [{weight.size(1)}]; it is {_shown(bias)}.")
+    for name, other in (("weight", weight if absmax is None else absmax), ("bias", bias)):
+        if other is not None and (
+            other.device != x.device
+            or (other.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type))
+        ):
+            raise InputError(
+                f"linear: the input is {_shown(x)} and the {name} is {_shown(other)}. Give them "
+                "one dtype and device with .to()."
+            )
+
+
+def check_quantized(weight: Tensor, absmax: Tensor) -> None:
+    """Refuse anything but an int8 matrix and one range for each of its columns."""
+    check_dense("weight", weight)
+    _check_float("absmax", absmax, 1, "[out]")
+    if (
+        weight.dtype != torch.int8
+        or weight.shape[1:] != absmax.shape
+        or weight.device != absmax.device
+    ):
+        raise InputError(
+            "A quantised weight is int8 [in, out], with absmax [out] on the same device; these "
+            f"are {_shown(weight)} and {_shown(absmax)}."
+        )
+
+
+def check_split(query: Tensor, key: Tensor, value: Tensor, heads: int, pad_to: int) -> None:
+    """Refuse tensors that cannot be split into this many heads."""
+    check_count("heads", heads)
+    if pad_to != 0:
+        check_count("pad_to", pad_to)
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        _check_float(name, x, 3, "[batch, tokens, features]")
+        if x.size(2) % heads:
+            raise InputError(
+                f"{name} has {x.size(2)} features, which {heads} heads do not divide. Pass the "
+                "number of heads on this rank."
+            )
+        if (x.dtype, x.device) != (query.dtype, query.device):
+            raise InputError(
+                f"query is {_shown(query)} and {name} is {_shown(x)}. Give them one dtype and "
+                "device with .to()."
+            )
+
+
+def check_fused(qkv: Tensor, kv_heads: int, size: int, rotary_dim: int, theta: float) -> int:
+    """Check a fused projection against a cache's heads, and count its query heads."""
+    _check_float("qkv", qkv, 3, "[batch, tokens, features]")
+    heads = qkv.size(2) // size - 2 * kv_heads
+    if qkv.size(2) % size or heads < 1:
+        raise InputError(
+            f"qkv has {qkv.size(2)} features, and its cache has {kv_heads} heads of {size}. It must "
+            f"have (query heads + {2 * kv_heads}) * {size}."
+        )
+    if not isinstance(rotary_dim, int) or not 0 <= rotary_dim <= size or rotary_dim % 2:
+        raise InputError(
+            f"rotary_dim must be even and at most the head size, {size}; it is {rotary_dim!r}."
+        )
+    if not isinstance(theta, (int, float)) or not 0 < theta < math.inf:
+        raise InputError(f"The rotary base, theta, must be a positive number; it is {theta!r}.")
+    return heads
+
+
+def checked_positions(positions: Tensor, qkv: Tensor) -> Tensor:
+    """Positions as int64 `[B, S]`."""
+    check_dense("positions", positions)
+    batch, tokens, _ = qkv.shape
+    fits = positions.shape in ((tokens,), (1, tokens), (batch, tokens))
+    if not fits or positions.dtype not in (torch.int32, torch.int64) or positions.device != qkv.device:
+        raise InputError(
+            f"Positions must be int32 or int64 on {qkv.device}, one for each new token: "
+            f"[{batch}, {tokens}] or [{tokens}]. These are {_shown(positions)}."
+        )
+    return positions.long().expand(batch, tokens)
+
+
+def _check_float(name: str, x: Tensor, dims: int, layout: str) -> None:
+    check_dense(name, x)
+    if x.dim() != dims or x.dtype not in _FLOATS:
+        raise InputError(
+            f"{name} must be {layout} in float32, float16 or bfloat16; it is {_shown(x)}."
+        )
+
+
+def _shown(x: Tensor) -> str:
+    return f"{list(x.shape)} {x.dtype} on {x.device}"

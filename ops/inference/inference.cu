@@ -1,0 +1,148 @@
+// The inference kernels on CUDA. All are bound by memory bandwidth: each element is read once and
+// written once, 16 bytes to a thread where sizes and addresses allow, else one element.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "../workspace/copy_cuda.cuh"
+#include "problems.h"
+
+using namespace opbuild;
+using inference::Rotation;
+using workspace::blocks_for;
+using workspace::kThreads;
+
+namespace {
+
+// With fewer tokens than this, a token is spread over blocks so that decoding fills the GPU.
+constexpr int64_t kFewTokens = 512;
+constexpr int kMaxRotaryDim = 48 * 1024 / sizeof(float);
+
+template <class T, int N>
+struct alignas(N * sizeof(T)) Pack {
+  T items[N];
+};
+
+// The pack at `column` of a head, turned. `angles` holds each pair's (cos, sin).
+template <class T, int N>
+__device__ Pack<T, N> turn(const T* head, int column, const float2* angles, const Rotation& p) {
+  using Packed = Pack<T, N>;
+  const Packed x = *reinterpret_cast<const Packed*>(head + column);
+  const int pairs = p.rotary_dim / 2;
+  Packed out;
+  if (p.interleaved) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float other = N > 1 ? x.items[(i ^ 1) % N] : head[column ^ 1];
+      const float2 angle = angles[(column + i) / 2];
+      out.items[i] = float(x.items[i]) * angle.x + ((column + i) & 1 ? other : -other) * angle.y;
+    }
+  } else {
+    const bool second = column >= pairs;
+    const int pair = second ? column - pairs : column;
+    const Packed others = *reinterpret_cast<const Packed*>(head + (second ? pair : pair + pairs));
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float other = others.items[i];
+      const float2 angle = angles[pair + i];
+      out.items[i] = float(x.items[i]) * angle.x + (second ? other : -other) * angle.y;
+    }
+  }
+  return out;
+}
+
+// blockIdx.x takes tokens. A block finds its token's angles once, and all heads share them.
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads) rotate_tokens(const __grid_constant__ Rotation p) {
+  using Packed = Pack<T, N>;
+  extern __shared__ float2 angles[];
+  const int64_t first_row = p.place.first_row();
+  const unsigned packs = p.size / N, total = (first_row < 0 ? p.heads : p.all_heads()) * packs;
+  for (int64_t token = blockIdx.x; token < p.batch * p.place.tokens; token += gridDim.x) {
+    const int64_t b = token / p.place.tokens, t = token - b * p.place.tokens;
+    for (int pair = threadIdx.x; pair < p.rotary_dim / 2; pair += kThreads) {
+      const double turns = p.position(b, t, first_row) * p.frequency(pair) * (0.5 / M_PI);
+      sincospif(2 * float(turns - rint(turns)), &angles[pair].y, &angles[pair].x);
+    }
+    __syncthreads();
+    for (unsigned i = blockIdx.y * kThreads + threadIdx.x; i < total; i += gridDim.y * kThreads) {
+      const int head = i / packs, column = i % packs * N;
+      const T* x = reinterpret_cast<const T*>(p.qkv.at(b, head, t));
+      Packed out;
+      if (first_row < 0) {
+#pragma unroll
+        for (T& item : out.items) item = NAN;
+      } else if (column < p.turned(head)) {
+        out = turn<T, N>(x, column, angles, p);
+      } else {
+        out = *reinterpret_cast<const Packed*>(x + column);
+      }
+      *reinterpret_cast<Packed*>(p.destination(b, head, t, first_row) + column * sizeof(T)) = out;
+    }
+    __syncthreads();
+  }
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads)
+    scale_columns(const int8_t* weight, int64_t stride, const T* absmax, T* out, uint64_t packs,
+                  uint64_t total) {
+  for (uint64_t i = uint64_t{blockIdx.x} * kThreads + threadIdx.x; i < total;
+       i += uint64_t{gridDim.x} * kThreads) {
+    const uint64_t row = i / packs, pack = i - row * packs;
+    const auto levels = reinterpret_cast<const Pack<int8_t, N>*>(weight + row * stride)[pack];
+    Pack<T, N> x = reinterpret_cast<const Pack<T, N>*>(absmax)[pack];
+#pragma unroll
+    for (int j = 0; j < N; ++j) x.items[j] = levels.items[j] * (float(x.items[j]) * (1.f / 127));
+    reinterpret_cast<Pack<T, N>*>(out)[i] = x;
+  }
+}
+
+uint64_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+}  // namespace
+
+void split_heads(Tensor q, Tensor k, Tensor v, MutableTensor q_out, MutableTensor k_out,
+                 MutableTensor v_out) {
+  workspace::run(inference::plan_split({q, k, v}, {q_out, k_out, v_out}));
+}
+
+void rotate_append(Tensor qkv, MutableTensor query, MutableTensor block, int64_t end,
+                   std::optional<Tensor> counter, std::optional<Tensor> positions, int rotary_dim,
+                   bool interleaved, double theta) {
+  const Rotation p = inference::plan_rotation(qkv, query, block, end, counter, positions,
+                                              rotary_dim, interleaved, theta);
+  OPBUILD_CHECK(rotary_dim <= kMaxRotaryDim, "rotary_dim must be at most %d.", kMaxRotaryDim);
+  if (qkv.numel() == 0) return;
+  inference::with_float_type<__half, __nv_bfloat16>(qkv, [&](auto type) {
+    using T = decltype(type);
+    constexpr int kWide = 16 / sizeof(T);
+    const uint64_t bits = p.qkv.address_bits() | p.query.address_bits() | p.keys.address_bits() |
+                          p.values.address_bits() | p.size * sizeof(T) |
+                          rotary_dim / (interleaved ? 1 : 2) * sizeof(T);
+    const bool wide = bits % 16 == 0;
+    const int64_t tokens = p.batch * p.place.tokens;
+    const unsigned parts = blocks_for(p.all_heads() * p.size / (wide ? kWide : 1));
+    const dim3 grid(blocks_for(tokens, 1), tokens >= kFewTokens ? 1 : parts < 64 ? parts : 64);
+    const auto kernel = wide ? rotate_tokens<T, kWide> : rotate_tokens<T, 1>;
+    kernel<<<grid, kThreads, rotary_dim * sizeof(float), current_stream()>>>(p);
+  });
+}
+
+void dequantize(Tensor weight, Tensor absmax, MutableTensor out) {
+  if (weight.numel() == 0) return;
+  inference::check_dequantize(weight, absmax, out);
+  inference::with_float_type<__half, __nv_bfloat16>(out, [&](auto type) {
+    using T = decltype(type);
+    constexpr int kWide = 16 / sizeof(T);
+    const bool wide = (address(absmax.data_ptr()) | address(out.data_ptr())) % 16 == 0 &&
+                      (address(weight.data_ptr()) | weight.stride(0) | weight.size(1)) % kWide == 0;
+    const int64_t packs = weight.size(1) / (wide ? kWide : 1), total = weight.size(0) * packs;
+    const auto kernel = wide ? scale_columns<T, kWide> : scale_columns<T, 1>;
+    kernel<<<blocks_for(total), kThreads, 0, current_stream()>>>(
+        weight.data<int8_t>(), weight.stride(0), absmax.data<T>(), out.data<T>(), packs, total);
+  });
+}
+
+OPBUILD_EXPORT(split_heads);
+OPBUILD_EXPORT(rotate_append);
+OPBUILD_EXPORT(dequantize);

@@ -1,0 +1,6 @@
+"""Norms, activations, products and resampling for diffusion models, on channels-last images."""
+
+from opbuild.ops.spatial.front import SpatialInference
+from opbuild.ops.spatial.reference import Shortcut
+
+__all__ = ["Shortcut", "SpatialInference"]

@@ -1,0 +1,1 @@
+"""The spatial kernels for the CPU."""

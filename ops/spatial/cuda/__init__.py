@@ -1,0 +1,1 @@
+"""The spatial kernels for every NVIDIA GPU."""

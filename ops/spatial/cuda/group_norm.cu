@@ -1,0 +1,281 @@
+// Channels-last GroupNorm, with the adds before it and the SiLU after it.
+//
+// Layout: [image, pixel, channel]. The channels may lie in two tensors, which saves a concatenation.
+// Tiling: a block takes a slab (a few whole groups) of a chunk of one image's pixels; a thread keeps
+// one column of V channels. A column meets at most two groups.
+// Bound: memory. A tensor that fits L2 takes one launch, in which a cluster of blocks adds up its
+// sums through shared memory and most of the data waits in registers. A larger one takes two.
+//
+// Sums are taken around a pivot, the median of three of the group's values, so a large mean costs
+// no precision and the sums of different blocks simply add.
+#include "element.cuh"
+#include "launch.cuh"
+
+namespace spatial {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kHeld = 12;  // Packs that a thread loads at once.
+constexpr int kMaxSlabGroups = 128;
+
+enum class Pass { kWhole, kSums, kApply };
+
+struct Norm {
+  const Element *head, *tail, *weight, *bias, *input_bias, *shift;
+  Element* out;
+  float2* partial_sums;  // [image, group, chunk], between two passes
+  int shift_stride, pixels, channels, head_channels, group_size;
+  int slab_groups, slabs, chunks, chunk_pixels;
+  float eps;
+  bool silu;
+};
+
+struct Column {
+  const Element* first;
+  int64_t stride;
+};
+
+__device__ Column column_of(const Norm& p, int64_t image, int channel) {
+  const bool in_head = channel < p.head_channels;
+  const int64_t stride = in_head ? p.head_channels : p.channels - p.head_channels;
+  const Element* base = in_head ? p.head + channel : p.tail + (channel - p.head_channels);
+  return {base + image * p.pixels * stride, stride};
+}
+
+__device__ float pivot_of(const Norm& p, int64_t image, int group) {
+  float samples[3];
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    const int channel = group * p.group_size + i * p.group_size / 3;
+    const Column column = column_of(p, image, channel);
+    samples[i] = Pack<1>::load(column.first + p.pixels / 7 * (2 * i + 1) * column.stride)[0] +
+                 Pack<1>::load_or_zero(p.input_bias, channel)[0] +
+                 Pack<1>::load_or_zero(p.shift, image * p.shift_stride + channel)[0];
+  }
+  return fmaxf(fminf(samples[0], samples[1]), fminf(fmaxf(samples[0], samples[1]), samples[2]));
+}
+
+__device__ float2 warp_sum(float2 v) {
+#pragma unroll
+  for (int step = 16; step; step /= 2) {
+    v.x += __shfl_xor_sync(~0u, v.x, step);
+    v.y += __shfl_xor_sync(~0u, v.y, step);
+  }
+  return v;
+}
+
+// Adds `mine` of every block of the cluster, for the threads that ask. Pair with leave_cluster().
+__device__ float2 cluster_sum(const float2* mine, int blocks, bool wanted) {
+  float2 total = {0.f, 0.f};
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  float2 parts[8] = {};
+#pragma unroll
+  for (int rank = 0; rank < 8; ++rank) {
+    if (wanted && rank < blocks) parts[rank] = *static_cast<float2*>(__cluster_map_shared_rank(mine, rank));
+  }
+#pragma unroll
+  for (const float2& part : parts) total.x += part.x, total.y += part.y;
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+  return total;
+}
+
+// A block's shared memory must outlive its neighbours' reads.
+__device__ void leave_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+template <int V, Pass kPass>
+__global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) {
+  __shared__ float2 thread_sums[2][kThreads];  // For a column's first group, and its second.
+  __shared__ float2 group_sums[kMaxSlabGroups], moments[kMaxSlabGroups];
+  __shared__ float pivots[kMaxSlabGroups];
+
+  // The second pass runs backwards, to start on what the first left in L2.
+  const unsigned block = kPass == Pass::kApply ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const int chunk = kPass == Pass::kWhole ? block % p.chunks : block / p.slabs % p.chunks;
+  const int slab = kPass == Pass::kWhole ? block / p.chunks % p.slabs : block % p.slabs;
+  const int64_t image = block / (p.chunks * p.slabs);
+  const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32;
+  const int columns = p.slab_groups * p.group_size / V, rows = kThreads / columns;
+  const int in_slab = thread % columns * V;
+  const int channel = slab * p.slab_groups * p.group_size + in_slab;
+  const int group = in_slab / p.group_size;
+  const int in_first_group = (group + 1) * p.group_size - in_slab;
+  const int next_group = in_first_group < V ? group + 1 : group;
+  const int end = min(p.pixels, (chunk + 1) * p.chunk_pixels);
+  const int begin = thread < rows * columns ? chunk * p.chunk_pixels + thread / columns : end;
+  const int batch = rows * kHeld;
+  const Column column = column_of(p, image, channel);
+  float2* const partial_sums = p.partial_sums + (image * p.slabs + slab) * p.slab_groups * p.chunks;
+
+  if (thread < columns) {
+    if (p.weight) prefetch_to_l2(p.weight + channel);
+    if (p.bias) prefetch_to_l2(p.bias + channel);
+    if (p.input_bias) prefetch_to_l2(p.input_bias + channel);
+  }
+  await_inputs();
+
+  Pack<V> held[kHeld];
+  const auto load = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (first + i * rows < end) held[i] = Pack<V>::load(column.first + (first + i * rows) * column.stride);
+    }
+  };
+  int first = begin;
+  if (kPass == Pass::kApply && begin < end) first += (end - 1 - begin) / batch * batch;
+  load(first);
+
+  const Pack<V> input_bias = Pack<V>::load_or_zero(p.input_bias, channel);
+  const Pack<V> shift = Pack<V>::load_or_zero(p.shift, image * p.shift_stride + channel);
+  if (thread < p.slab_groups) pivots[thread] = pivot_of(p, image, slab * p.slab_groups + thread);
+  float offset[V];
+#pragma unroll
+  for (int j = 0; j < V; ++j) offset[j] = input_bias[j] + shift[j];
+
+  if constexpr (kPass != Pass::kApply) {
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < V; ++j) offset[j] -= pivots[j < in_first_group ? group : next_group];
+    float sums[V] = {}, squares[V] = {};
+    while (true) {
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        if (first + i * rows >= end) break;
+#pragma unroll
+        for (int j = 0; j < V; ++j) {
+          const float value = held[i][j] + offset[j];
+          sums[j] += value;
+          squares[j] += value * value;
+        }
+      }
+      if (first + batch >= end) break;
+      load(first += batch);
+    }
+    float2 low = {0.f, 0.f}, high = {0.f, 0.f};
+#pragma unroll
+    for (int j = 0; j < V; ++j) {
+      if (j < in_first_group) low.x += sums[j], low.y += squares[j];
+      else high.x += sums[j], high.y += squares[j];
+    }
+    thread_sums[0][thread] = low;
+    thread_sums[1][thread] = high;
+    __syncthreads();
+  }
+
+  for (int g = warp; g < p.slab_groups; g += kThreads / 32) {
+    float2 total = {0.f, 0.f};
+    if constexpr (kPass == Pass::kApply) {
+#pragma unroll 4
+      for (int c = lane; c < p.chunks; c += 32) {
+        const float2 part = partial_sums[g * p.chunks + c];
+        total.x += part.x, total.y += part.y;
+      }
+    } else {
+      for (int c = g * p.group_size / V; c * V < (g + 1) * p.group_size; ++c) {
+        const float2* sums = thread_sums[c * V < g * p.group_size] + c;
+#pragma unroll 4
+        for (int r = lane; r < rows; r += 32) total.x += sums[r * columns].x, total.y += sums[r * columns].y;
+      }
+    }
+    total = warp_sum(total);
+    if (lane == 0) (kPass == Pass::kSums ? partial_sums[g * p.chunks + chunk] : group_sums[g]) = total;
+  }
+  if constexpr (kPass == Pass::kSums) return;
+
+  const Pack<V> weight = Pack<V>::load_or_zero(p.weight, channel);
+  const Pack<V> bias = Pack<V>::load_or_zero(p.bias, channel);
+  const bool clustered = kPass == Pass::kWhole && p.chunks > 1;
+  float2 total;
+  if (clustered) {
+    total = cluster_sum(group_sums + thread % kMaxSlabGroups, p.chunks, thread < p.slab_groups);
+  } else {
+    __syncthreads();
+    if (thread < p.slab_groups) total = group_sums[thread];
+  }
+  if (thread < p.slab_groups) {
+    const float share = 1.f / (static_cast<float>(p.pixels) * p.group_size);
+    const float mean = total.x * share, variance = total.y * share - mean * mean;
+    moments[thread] = {mean, rsqrtf((variance < 0.f ? 0.f : variance) + p.eps)};
+  }
+  __syncthreads();
+
+  float scale[V];
+#pragma unroll
+  for (int j = 0; j < V; ++j) {
+    const int g = j < in_first_group ? group : next_group;
+    if constexpr (kPass == Pass::kApply) offset[j] -= pivots[g];
+    scale[j] = moments[g].y * (p.weight ? weight[j] : 1.f);
+    offset[j] = (offset[j] - moments[g].x) * scale[j] + bias[j];
+  }
+  Element* const out = p.out + image * p.pixels * p.channels + channel;
+  while (true) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (first + i * rows >= end) break;
+      float values[V];
+#pragma unroll
+      for (int j = 0; j < V; ++j) values[j] = held[i][j] * scale[j] + offset[j];
+      if (p.silu) {
+#pragma unroll
+        for (float& value : values) value = swish(value);
+      }
+      Pack<V>::round(values).store(out + static_cast<int64_t>(first + i * rows) * p.channels);
+    }
+    if (first == begin) break;
+    load(first -= batch);
+  }
+  if (clustered) leave_cluster();
+}
+
+template <int V>
+void run(const Norm& p, int64_t images) {
+  OPBUILD_CHECK(p.slab_groups <= kMaxSlabGroups && p.slab_groups * p.group_size <= V * kThreads,
+                "a slab of %d groups does not fit a block", p.slab_groups);
+  const int64_t blocks = images * p.slabs * p.chunks;
+  if (p.partial_sums) {
+    launch<group_norm_kernel<V, Pass::kSums>>({blocks, kThreads}, p);
+    launch<group_norm_kernel<V, Pass::kApply>>({blocks, kThreads}, p);
+  } else {
+    launch<group_norm_kernel<V, Pass::kWhole>>({blocks, kThreads, p.chunks}, p);
+  }
+}
+
+}  // namespace
+}  // namespace spatial
+
+using namespace spatial;
+
+// The most blocks that can share one pass, on the tensor's device.
+int max_cluster(opbuild::Tensor) { return has_hopper_code<group_norm_kernel<kWide, Pass::kWhole>>() ? 8 : 1; }
+
+// Images are [N, C, H, W] over channels-last memory. `partial_sums` asks for two passes.
+void group_norm(opbuild::Tensor head, MaybeTensor tail, MaybeTensor weight, MaybeTensor bias,
+                MaybeTensor input_bias, MaybeTensor shift, opbuild::MutableTensor out, int groups,
+                double eps, bool silu, bool wide, int slab_groups, int chunks,
+                std::optional<opbuild::MutableTensor> partial_sums) {
+  const int64_t pixels = out.size(2) * out.size(3);
+  OPBUILD_CHECK(pixels < (1 << 30), "an image of %lld pixels is too large", (long long)pixels);
+  Norm p = {elements(head), elements(tail), elements(weight), elements(bias), elements(input_bias),
+            elements(shift), elements(out)};
+  p.partial_sums = partial_sums ? reinterpret_cast<float2*>(partial_sums->data<float>()) : nullptr;
+  p.shift_stride = shift && shift->size(0) > 1 ? shift->stride(0) : 0;
+  p.pixels = pixels;
+  p.channels = out.size(1);
+  p.head_channels = head.size(1);
+  p.group_size = p.channels / groups;
+  p.slab_groups = slab_groups;
+  p.slabs = groups / slab_groups;
+  p.chunks = chunks;
+  p.chunk_pixels = ceil_div(pixels, chunks);
+  p.eps = eps;
+  p.silu = silu;
+  wide ? run<kWide>(p, out.size(0)) : run<1>(p, out.size(0));
+}
+
+OPBUILD_EXPORT(max_cluster);
+OPBUILD_EXPORT(group_norm);

@@ -1,0 +1,138 @@
+// LayerNorm over the last dimension, with the residual add before it.
+//
+// Layout: contiguous rows. Tiling: a power-of-two share of a warp keeps one row in registers, so a
+// row of 320 leaves no lane idle. Rows that are too wide for that, or ragged, are read three times.
+// Bound: memory, and latency when there are few rows. The variance is taken around the mean.
+#include "element.cuh"
+#include "launch.cuh"
+
+namespace spatial {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kHeld = 5;
+
+struct Rows {
+  const Element *x, *residual, *weight, *bias;
+  Element *sum, *out;
+  int64_t count;
+  int width, lanes;
+  float eps;
+};
+
+// Over `lanes` neighbouring threads, which may span the block's warps.
+__device__ float row_sum(float value, int lanes, float* across_warps) {
+  for (int step = min(lanes, 32) / 2; step; step /= 2) value += __shfl_xor_sync(~0u, value, step);
+  if (lanes <= 32) return value;
+  if (threadIdx.x % 32 == 0) across_warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  const float* mine = across_warps + threadIdx.x / lanes * (lanes / 32);
+  return lanes == 64 ? mine[0] + mine[1] : mine[0] + mine[1] + mine[2] + mine[3];
+}
+
+// The sum is rounded before it is normalised, as it is when the two are separate operations.
+template <int V>
+__device__ Pack<V> add(const Pack<V>& a, const Pack<V>& b) {
+  float values[V];
+#pragma unroll
+  for (int j = 0; j < V; ++j) values[j] = a[j] + b[j];
+  return Pack<V>::round(values);
+}
+
+__global__ void __launch_bounds__(kThreads) layer_norm_kernel(const Rows p) {
+  using Wide = Pack<kWide>;
+  __shared__ float across_warps[2][kThreads / 32];
+  const int64_t row = int64_t{blockIdx.x} * (kThreads / p.lanes) + threadIdx.x / p.lanes;
+  const int first = threadIdx.x % p.lanes * kWide, step = p.lanes * kWide;
+  const int end = row < p.count ? p.width : 0;
+  const int64_t base = row * p.width;
+  if (blockIdx.x == 0) {
+    for (int at = threadIdx.x * kWide; at < p.width; at += kThreads * kWide) {
+      if (p.weight) prefetch_to_l2(p.weight + at);
+      if (p.bias) prefetch_to_l2(p.bias + at);
+    }
+  }
+  await_inputs();
+
+  Wide x[kHeld] = {}, residual[kHeld] = {};
+#pragma unroll
+  for (int i = 0, at = first; i < kHeld; ++i, at += step) {
+    if (at < end) x[i] = Wide::load(p.x + base + at), residual[i] = Wide::load_or_zero(p.residual, base + at);
+  }
+  Wide weight[kHeld], bias[kHeld];
+#pragma unroll
+  for (int i = 0, at = first; i < kHeld; ++i, at += step) {
+    if (at < end) weight[i] = Wide::load_or_zero(p.weight, at), bias[i] = Wide::load_or_zero(p.bias, at);
+  }
+  float total = 0.f;
+#pragma unroll
+  for (int i = 0, at = first; i < kHeld; ++i, at += step) {
+    if (p.residual && at < end) (x[i] = add(x[i], residual[i])).store(p.sum + base + at);
+#pragma unroll
+    for (int j = 0; j < kWide; ++j) total += x[i][j];
+  }
+  const float mean = row_sum(total, p.lanes, across_warps[0]) / p.width;
+  float squares = 0.f;
+#pragma unroll
+  for (int i = 0, at = first; i < kHeld; ++i, at += step) {
+    if (at >= end) break;
+#pragma unroll
+    for (int j = 0; j < kWide; ++j) squares += (x[i][j] - mean) * (x[i][j] - mean);
+  }
+  const float scale = rsqrtf(row_sum(squares, p.lanes, across_warps[1]) / p.width + p.eps);
+#pragma unroll
+  for (int i = 0, at = first; i < kHeld; ++i, at += step) {
+    if (at >= end) break;
+    float values[kWide];
+#pragma unroll
+    for (int j = 0; j < kWide; ++j) {
+      values[j] = (x[i][j] - mean) * scale * (p.weight ? weight[i][j] : 1.f) + bias[i][j];
+    }
+    Wide::round(values).store(p.out + base + at);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) any_layer_norm_kernel(const Rows p) {
+  using One = Pack<1>;
+  __shared__ float across_warps[2][kThreads / 32];
+  const int64_t base = int64_t{blockIdx.x} * p.width;
+  const auto read = [&](int at) { return add(One::load(p.x + base + at), One::load_or_zero(p.residual, base + at)); };
+  await_inputs();
+  float total = 0.f, squares = 0.f;
+  for (int at = threadIdx.x; at < p.width; at += kThreads) total += read(at)[0];
+  const float mean = row_sum(total, kThreads, across_warps[0]) / p.width;
+  for (int at = threadIdx.x; at < p.width; at += kThreads) {
+    const float centred = read(at)[0] - mean;
+    squares += centred * centred;
+  }
+  const float scale = rsqrtf(row_sum(squares, kThreads, across_warps[1]) / p.width + p.eps);
+  for (int at = threadIdx.x; at < p.width; at += kThreads) {
+    const One x = read(at);
+    if (p.residual) x.store(p.sum + base + at);
+    const float weight = p.weight ? One::load(p.weight + at)[0] : 1.f;
+    One::round({(x[0] - mean) * scale * weight + One::load_or_zero(p.bias, at)[0]}).store(p.out + base + at);
+  }
+}
+
+}  // namespace
+}  // namespace spatial
+
+using namespace spatial;
+
+// With a residual, `sum` receives x + residual and `out` its norm.
+void layer_norm(opbuild::Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias,
+                std::optional<opbuild::MutableTensor> sum, opbuild::MutableTensor out, double eps) {
+  Rows p = {elements(x), elements(residual), elements(weight), elements(bias), elements(sum), elements(out)};
+  p.width = x.size(x.dim() - 1);
+  p.count = x.numel() / p.width;
+  p.eps = eps;
+  if (p.width % kWide || p.width > kThreads * kHeld * kWide) {
+    return launch<any_layer_norm_kernel>({p.count, kThreads}, p);
+  }
+  // Few rows are spread thinner, since the time is then one thread's chain of instructions.
+  const auto too_few_threads = [&] { return p.count * p.lanes < 32768 && p.lanes * kWide < p.width; };
+  for (p.lanes = 1; p.lanes < kThreads && (p.lanes * kHeld * kWide < p.width || too_few_threads());) p.lanes *= 2;
+  launch<layer_norm_kernel>({ceil_div(p.count, kThreads / p.lanes), kThreads}, p);
+}
+
+OPBUILD_EXPORT(layer_norm);

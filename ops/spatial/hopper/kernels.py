@@ -1,0 +1,193 @@
+"""Sends products to product.cu where it can serve them, and to torch's libraries otherwise."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opbuild.ops.spatial.checks import convolved_size
+from opbuild.ops.spatial.cuda.kernels import CudaKernels, multiprocessors
+from opbuild.ops.spatial.hopper.plan import BAND, DEPTH, MANY_LAYERS, Problem, plan
+from opbuild.ops.spatial.layout import image, new_image, rows
+from opbuild.ops.spatial.native import Libraries
+from opbuild.ops.spatial.reference import ACTIVATIONS, Shortcut
+
+_PACK = 8  # Elements in 16 bytes, which the copy engine wants between pixels.
+_MAX_PIXELS = 2**28  # The kernel counts pixels in 32 bits, four to one when it upsamples.
+_FOLD_FROM_PIXELS = 512  # On fewer, folding the weights costs more than it saves.
+
+
+def _steps(channels: int) -> int:
+    return -(-channels // DEPTH)
+
+
+class HopperKernels(CudaKernels):
+    def __init__(
+        self,
+        build: Callable[..., Any],
+        build_products: Callable[..., Any],
+        is_hopper: Callable[[torch.device], bool],
+    ) -> None:
+        super().__init__(build)
+        self.products = Libraries(build_products)
+        self._is_hopper = is_hopper
+
+    def _serves(self, dtype: torch.dtype, device: torch.device) -> bool:
+        return dtype != torch.float32 and self._is_hopper(device)
+
+    def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
+        products = self.products.jobs(dtype) if self._serves(dtype, device) else []
+        return products + super().build_jobs(dtype, device)
+
+    def _takes(self, x: Tensor, weights: Sequence[Tensor], multiple: int = BAND) -> bool:
+        return (
+            self._serves(x.dtype, x.device)
+            and x.size(-1) % _PACK == 0
+            and x.numel() // x.size(-1) < _MAX_PIXELS
+            and all(weight.size(0) % multiple == 0 for weight in weights)
+        )
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: str | None,
+        residual: Tensor | None,
+    ) -> Tensor:
+        if not self._takes(x, [weight], 2 * BAND if activation == "geglu" else BAND):
+            return super().linear(x, weight, bias, activation, residual)
+        return self._multiply(x, [weight], [bias], activation, rows(residual))
+
+    def linears(
+        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+    ) -> list[Tensor]:
+        if not self._takes(x, weights):
+            return super().linears(x, weights, biases)
+        x, outs = rows(x), list[Tensor]()
+        size = math.ceil(len(weights) / math.ceil(len(weights) / MANY_LAYERS))
+        for at in range(0, len(weights), size):
+            some = weights[at : at + size]
+            out = self._multiply(x, some, biases[at : at + size], None, None)
+            outs += out.split_with_sizes([weight.size(0) for weight in some], -1)
+        return outs
+
+    def _multiply(
+        self,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        activation: str | None,
+        residual: Tensor | None,
+    ) -> Tensor:
+        sizes, depth = [weight.size(0) for weight in weights], x.size(-1)
+        outputs = sum(sizes) // (2 if activation == "geglu" else 1)
+        problem = Problem(
+            *(1, 1, x.numel() // depth, outputs, _steps(depth)),
+            activation=activation,
+            layers=len(sizes),
+            boundary=math.gcd(*sizes[:-1]),
+            residual=residual is not None,
+        )
+        line = rows(x).view(1, 1, -1, depth).permute(0, 3, 1, 2)
+        out = x.new_empty((*x.shape[:-1], outputs))
+        layers = [(rows(w), rows(b)) for w, b in zip(weights, biases, strict=True)]
+        self._launch(problem, line, layers, residual, None, out, 1, 0)
+        return out
+
+    def conv2d(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: int,
+        padding: tuple[int, int],
+        upsample: bool,
+        residual: Tensor | None,
+        shortcut: Shortcut | None,
+    ) -> Tensor:
+        images, channels, height, width = x.shape
+        outputs, _, taps, taps_across = weight.shape
+        sources = [] if shortcut is None else [shortcut.x, shortcut.skip]
+        shortcut_channels = [source.size(1) for source in sources if source is not None]
+        size = convolved_size(x, weight, stride, padding, upsample)
+        if (
+            not self._serves(x.dtype, x.device)
+            or taps != taps_across
+            or stride > 2
+            or images * max(height * width, size[0] * size[1]) >= _MAX_PIXELS
+            or any(count % _PACK for count in shortcut_channels)
+            or (outputs % BAND and (residual is not None or shortcut is not None))
+        ):
+            return super().conv2d(x, weight, bias, stride, padding, upsample, residual, shortcut)
+        if channels % _PACK or outputs % BAND:
+            # A model's first and last layers. Padding them is cheaper than loading cuDNN.
+            more, more_outputs = -channels % _PACK, -outputs % BAND
+            x = _pad(x, more, 0)
+            weight = _pad(weight, more, more_outputs)
+            bias = F.pad(bias, (0, more_outputs)) if bias is not None and more_outputs else bias
+            out = self.conv2d(x, weight, bias, stride, padding, upsample, residual, shortcut)
+            return image(out[:, :outputs])
+
+        out, weight = new_image(x, images, outputs, *size), image(weight)
+        fold = (
+            upsample
+            and (taps, stride, padding, shortcut) == (3, 1, (1, 1), None)
+            and images * height * width >= _FOLD_FROM_PIXELS
+        )
+        if fold:
+            folded = x.new_empty((4 * outputs, 2, 2, channels))
+            self.products[x.dtype].fold_taps(weight, folded)
+            weight, taps, size = folded, 2, (height, width)
+        elif upsample:
+            x = self.upsample_nearest(x, 2 * height, 2 * width)
+        steps = taps * taps * _steps(channels) + sum(map(_steps, shortcut_channels))
+        problem = Problem(
+            images, *size, outputs, steps, stride, upsampled=fold, residual=residual is not None
+        )
+        layers = [(weight, rows(bias))]
+        self._launch(problem, image(x), layers, image(residual), shortcut, out, taps, padding[0])
+        return out
+
+    def _launch(
+        self,
+        problem: Problem,
+        x: Tensor,
+        layers: Sequence[tuple[Tensor, Tensor | None]],
+        residual: Tensor | None,
+        shortcut: Shortcut | None,
+        out: Tensor,
+        taps: int,
+        padding: int,
+    ) -> None:
+        processors = multiprocessors(x.device)
+        chosen = plan(problem, processors)
+        table = array("q")
+        for weight, bias in layers:
+            table.extend((weight.data_ptr(), 0 if bias is None else bias.data_ptr(), weight.size(0)))
+        second: tuple[Tensor | None, ...] = (None,) * 4
+        if shortcut is not None:
+            head, weight, bias, tail = shortcut
+            second = image(head), image(tail), image(weight), rows(bias)
+        sums = None
+        if chosen.splits > 1:
+            sums = x.new_empty((chosen.splits, out.numel()), dtype=torch.float32)
+        self.products[x.dtype].product(
+            *(x, table.buffer_info()[0], len(layers), residual, *second, out, sums),
+            *(problem.height, problem.width, problem.outputs, taps, problem.stride, padding),
+            *(problem.upsampled, ACTIVATIONS.index(problem.activation), *chosen, processors),
+        )
+
+
+def _pad(x: Tensor, channels: int, first: int) -> Tensor:
+    """A channels-last `x` with zeros after its channels and after its first dimension."""
+    if not channels and not first:
+        return x
+    padded = F.pad(x.permute(0, 2, 3, 1), (0, channels, 0, 0, 0, 0, 0, first))
+    return padded.permute(0, 3, 1, 2)

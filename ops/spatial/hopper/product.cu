@@ -1,0 +1,222 @@
+// The host side of product.cuh, and the two small kernels that go with it.
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+
+#include "../cuda/rows.cuh"
+#include "product.cuh"
+
+namespace spatial {
+namespace {
+
+constexpr int kFewLayers = 3, kManyLayers = 24;  // The second fills the 4 KB of kernel arguments.
+
+struct Layer {
+  const Element *weight, *bias;
+  int64_t rows;
+};
+
+template <int kRank>
+CUtensorMap tensor_map(const Element* base, const cuuint64_t (&sizes)[kRank], const cuuint64_t (&strides)[kRank - 1],
+                       const cuuint32_t (&box)[kRank], const cuuint32_t (&steps)[kRank]) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    OPBUILD_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  CUtensorMap map;
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<Element*>(base), sizes, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  OPBUILD_CHECK(result == CUDA_SUCCESS, "the driver refused a tensor map (error %d)", static_cast<int>(result));
+  return map;
+}
+
+// Of a dense channels-last [N, C, H, W].
+CUtensorMap image_map(const opbuild::Tensor& x, const Geometry& g, cuuint32_t stride) {
+  const cuuint64_t images = x.size(0), channels = x.size(1), height = x.size(2), width = x.size(3);
+  const cuuint64_t pixel = channels * sizeof(Element);
+  return tensor_map<4>(elements(x), {channels, width, height, images}, {pixel, pixel * width, pixel * width * height},
+                       {kDepth, g.box_width * stride, g.box_height * stride, cuuint32_t(g.box_images)},
+                       {1, stride, stride, 1});
+}
+
+// Row e + 2q + 8b of a band in shared memory is row e + 2b + 8q of the weight: wgmma gives
+// thread q of a quad the columns e + 2q + 8b, which so become outputs 8q to 8q + 7.
+CUtensorMap weight_map(const Element* weight, cuuint64_t rows, cuuint64_t depth, cuuint32_t box_rows) {
+  OPBUILD_CHECK(rows % kBand == 0, "a weight's rows must be a multiple of %d", kBand);
+  const cuuint64_t row = depth * sizeof(Element);
+  return tensor_map<5>(weight, {depth, 2, 4, 4, rows / kBand}, {row, 8 * row, 2 * row, kBand * row},
+                       {kDepth, 2, 4, 4, box_rows / kBand}, {1, 1, 1, 1, 1});
+}
+
+struct AddSplits {
+  const float* partial_sums;
+  Element* out;
+  int64_t count;
+  int splits;
+
+  template <int V>
+  __device__ void at(int64_t row, int column, int width) const {
+    const int64_t index = row * width + column;
+    float total[V] = {};
+#pragma unroll 8
+    for (int split = 0; split < splits; ++split) {
+      const float4 part = *reinterpret_cast<const float4*>(partial_sums + split * count + index);
+      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+    }
+    Pack<V>::round(total).store(out + index);
+  }
+};
+
+// After doubling an image, a 3x3 window covers only 2x2 distinct pixels, so the taps that meet the
+// same pixel add up: [n, 3, 3, channel] becomes [corner, n, 2, 2, channel].
+struct FoldTaps {
+  const Element* weight;
+  Element* folded;
+  int64_t outputs;
+
+  template <int V>
+  __device__ void at(int64_t n, int channel, int channels) const {
+    Pack<V> taps[9];
+#pragma unroll
+    for (int tap = 0; tap < 9; ++tap) taps[tap] = Pack<V>::load(weight + (n * 9 + tap) * channels + channel);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int corner = i / 4, pixel = i % 4;
+      float total[V] = {};
+#pragma unroll
+      for (int tap = 0; tap < 9; ++tap) {
+        const int down = (corner / 2 + tap / 3 + 1) / 2 - corner / 2;
+        const int across = (corner % 2 + tap % 3 + 1) / 2 - corner % 2;
+        if (2 * down + across != pixel) continue;
+#pragma unroll
+        for (int j = 0; j < V; ++j) total[j] += taps[tap][j];
+      }
+      Pack<V>::round(total).store(folded + ((corner * outputs + n) * 4 + pixel) * channels + channel);
+    }
+  }
+};
+
+struct Call {
+  const opbuild::Tensor& x;
+  const MaybeTensor &head, &tail;
+  const Layer* layers;
+  int layer_count;
+  Layer shortcut;
+  const Element* residual;
+  Element* out;
+  float* partial_sums;
+  int blocks;
+  Geometry g;
+};
+
+template <class T, int kLayers>
+void run(const Call& call) {
+  Product<kLayers> p = {};
+  Geometry& g = p.g = call.g;
+  const bool gated = g.activation == kGeglu;
+  OPBUILD_CHECK(gated ? T::kCanGate : g.activation == kNone || !T::kManyRegisters,
+                "this tile has no code for activation %d", g.activation);
+  OPBUILD_CHECK(g.box_images * g.box_height * g.box_width <= T::kM, "the box is larger than the tile");
+  const int tile_outputs = gated ? T::kN / 2 : T::kN, corners = g.upsampled ? 4 : 1;
+  g.output_tiles = ceil_div(g.outputs, tile_outputs) * corners;
+  p.x = image_map(call.x, g, g.stride);
+  for (int i = 0, end = 0; i < call.layer_count; ++i) {
+    const Layer& layer = call.layers[i];
+    OPBUILD_CHECK(end % T::kN == 0, "a tile would span two layers");
+    p.weights[i] = weight_map(layer.weight, layer.rows, g.taps_across * g.taps_across * g.channels, tile_outputs);
+    p.biases[i] = layer.bias;
+    p.ends[i] = end += layer.rows / (gated ? 2 : corners);
+  }
+  if (call.head) p.shortcut[0] = image_map(*call.head, g, 1);
+  if (call.tail) p.shortcut[1] = image_map(*call.tail, g, 1);
+  if (call.head) {
+    const int depth = g.head_channels + (call.tail ? call.tail->size(1) : 0);
+    p.weights[1] = weight_map(call.shortcut.weight, g.outputs, depth, tile_outputs);
+  }
+  p.shortcut_bias = call.shortcut.bias;
+  p.residual = call.residual;
+  p.out = call.out;
+  p.partial_sums = call.partial_sums;
+
+  constexpr auto kernel = product_kernel<T, kLayers>;
+  OPBUILD_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, T::kSharedBytes));
+  const int blocks = std::min(call.blocks / g.pair, g.pixel_tiles * g.output_tiles * g.splits) * g.pair;
+  launch<kernel>({blocks, kProductThreads, g.pair, T::kSharedBytes}, p);
+  if (g.splits > 1) {
+    const int64_t count = int64_t{g.images} * g.height * g.width * g.outputs;
+    over_packs<4>(AddSplits{p.partial_sums, p.out, count, g.splits}, count, g.outputs);
+  }
+}
+
+// In the order of TILES in plan.py.
+void run_tile(int tile, const Call& call) {
+  if (call.layer_count > kFewLayers) {
+    OPBUILD_CHECK(call.layer_count <= kManyLayers && tile < 2, "too many layers for tile %d", tile);
+    return tile ? run<Tile<128, 160, false>, kManyLayers>(call) : run<Tile<128, 32, false>, kManyLayers>(call);
+  }
+  switch (tile) {
+    case 0: return run<Tile<128, 32, false>, kFewLayers>(call);
+    case 1: return run<Tile<128, 160, false>, kFewLayers>(call);
+    case 2: return run<Tile<128, 64, false>, kFewLayers>(call);
+    case 3: return run<Tile<128, 96, false>, kFewLayers>(call);
+    case 4: return run<Tile<128, 128, false>, kFewLayers>(call);
+    case 5: return run<Tile<128, 256, false>, kFewLayers>(call);
+    case 6: return run<Tile<256, 128, false>, kFewLayers>(call);
+    case 7: return run<Tile<256, 160, false>, kFewLayers>(call);
+    case 8: return run<Tile<128, 128, true>, kFewLayers>(call);
+    case 9: return run<Tile<128, 160, true>, kFewLayers>(call);
+    case 10: return run<Tile<64, 32, true>, kFewLayers>(call);
+    case 11: return run<Tile<64, 96, true>, kFewLayers>(call);
+    case 12: return run<Tile<64, 160, true>, kFewLayers>(call);
+  }
+  OPBUILD_CHECK(false, "there is no tile %d", tile);
+}
+
+}  // namespace
+}  // namespace spatial
+
+using namespace spatial;
+
+// Images are [N, C, H, W] over channels-last memory. `layers` is the address of `layer_count`
+// triples of int64: weight address, bias address or 0, rows. `head` and `tail` are the shortcut's input.
+void product(opbuild::Tensor x, int64_t layers, int layer_count, MaybeTensor residual, MaybeTensor head,
+             MaybeTensor tail, MaybeTensor shortcut_weight, MaybeTensor shortcut_bias, opbuild::MutableTensor out,
+             std::optional<opbuild::MutableTensor> partial_sums, int height, int width, int outputs, int taps_across,
+             int stride, int padding, bool upsampled, int activation, int tile, int box_images, int box_height,
+             int box_width, int splits, int pair, bool pixels_first, int blocks) {
+  Geometry g = {int(x.size(0)), height, width, box_images, box_height, box_width};
+  g.boxes_down = ceil_div(height, box_height);
+  g.boxes_across = ceil_div(width, box_width);
+  g.taps_across = taps_across;
+  g.stride = stride;
+  g.padding = padding;
+  g.channels = x.size(1);
+  g.head_channels = head ? head->size(1) : 0;
+  g.channel_steps = ceil_div(g.channels, kDepth);
+  g.main_steps = taps_across * taps_across * g.channel_steps;
+  g.head_steps = g.main_steps + ceil_div(g.head_channels, kDepth);
+  g.steps = g.head_steps + (tail ? ceil_div(tail->size(1), kDepth) : 0);
+  g.outputs = outputs;
+  g.pixel_tiles = ceil_div(ceil_div(g.images, box_images) * g.boxes_down * g.boxes_across, pair);
+  g.split_steps = ceil_div(g.steps, splits);
+  g.splits = ceil_div(g.steps, g.split_steps);
+  g.pair = pair;
+  g.activation = activation;
+  g.pixels_first = pixels_first;
+  g.upsampled = upsampled;
+  OPBUILD_CHECK(splits == 1 || (partial_sums && activation == kNone && !upsampled), "this product cannot be split");
+  const Layer shortcut = {elements(shortcut_weight), elements(shortcut_bias), outputs};
+  run_tile(tile, {x, head, tail, reinterpret_cast<const Layer*>(layers), layer_count, shortcut, elements(residual),
+                  elements(out), partial_sums ? partial_sums->data<float>() : nullptr, blocks, g});
+}
+
+void fold_taps(opbuild::Tensor weight, opbuild::MutableTensor folded) {
+  const int64_t outputs = weight.size(0), channels = weight.size(1);
+  over_packs<kWide>(FoldTaps{elements(weight), elements(folded), outputs}, outputs * channels, channels);
+}
+
+OPBUILD_EXPORT(product);
+OPBUILD_EXPORT(fold_taps);

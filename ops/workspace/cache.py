@@ -1,0 +1,213 @@
+"""A KV cache: one `[2, batch, heads, max_tokens, head_size]` block for each layer."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from opbuild.errors import InputError
+from opbuild.ops.workspace import blocks, memory
+from opbuild.ops.workspace.blocks import Block
+from opbuild.ops.workspace.checks import check_count, check_dense, check_fits, check_outside_capture
+
+if TYPE_CHECKING:
+    from opbuild.ops.workspace.front import Workspace
+
+# Writes tokens that end at a row: the block, that row, and a tensor that overrides it if given.
+Writer = Callable[[Tensor, int, "Tensor | None"], None]
+
+
+class KVCache:
+    """The keys and values of one batch of sequences. `Workspace.kv_cache` makes one.
+
+    Like a tensor, it serves any stream, and the caller orders the streams and threads.
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        layers: int,
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._workspace = workspace
+        self.layers = layers
+        self.batch, self.heads, self.max_tokens, self.head_size = shape
+        self.dtype = dtype
+        self.device = torch.empty(0, device=device).device
+        # None: the length was last given in a tensor, and only the device knows it.
+        self._lengths: list[int | None] = [0] * layers
+        self._blocks: list[Block] = []
+        self._released: list[weakref.ref[Block]] = []
+        self.retake()
+
+    @property
+    def is_allocated(self) -> bool:
+        """False between `release` and `retake`."""
+        return len(self._blocks) > 0
+
+    def length(self, layer: int) -> int | None:
+        """The tokens that a layer holds; None if its last `end` was a tensor."""
+        self._check_layer(layer)
+        return self._lengths[layer]
+
+    def append(
+        self, layer: int, key: Tensor, value: Tensor, end: int | Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Store `[batch, heads, tokens, head_size]` keys and values, and view all that are held.
+
+        `end` is the layer's length after the call; by default the tokens go after those it holds.
+        If it is an integer tensor on the device, the kernel reads it, so one captured graph
+        serves every step; the views then span `max_tokens`, and the caller masks the rest.
+        """
+        check_dense("key", key)
+        check_dense("value", value)
+        if (key.shape, key.dtype, key.device) != (value.shape, value.dtype, value.device):
+            raise InputError(
+                f"KV cache: key is {list(key.shape)} {key.dtype} on {key.device}, and value is "
+                f"{list(value.shape)} {value.dtype} on {value.device}. Make them alike."
+            )
+
+        def write(block: Tensor, row: int, counter: Tensor | None) -> None:
+            self._workspace._append(block, key, value, row, counter)
+
+        return self._write(layer, key, end, write)
+
+    def reset(self, layer: int | None = None) -> None:
+        """Empty one layer, or all.
+
+        The rows are zeroed, since a masked-out NaN of an old sequence would spoil a new one.
+        """
+        if layer is not None:
+            self._check_layer(layer)
+        for index in range(self.layers) if layer is None else (layer,):
+            if self.is_allocated:
+                tensor = self._blocks[index].tensor
+                if not torch.compiler.is_compiling():
+                    blocks.protect(tensor)
+                tensor.zero_()
+            self._lengths[index] = 0
+
+    def grow(self, *, max_tokens: int | None = None, batch: int | None = None) -> None:
+        """Make room for at least this many tokens and sequences, and keep the contents.
+
+        Earlier views and graphs keep the old memory: valid, but no longer this cache's.
+        """
+        check_outside_capture("grow a KV cache", self.device)
+        tokens = self.max_tokens if max_tokens is None else check_count("max_tokens", max_tokens)
+        rows = self.batch if batch is None else check_count("batch", batch)
+        tokens, rows = max(tokens, self.max_tokens), max(rows, self.batch)
+        if (tokens, rows) == (self.max_tokens, self.batch):
+            return
+        blocks.collect()
+        # Nothing changes until every layer has its memory, so running out loses nothing.
+        grown = [self._new_block(rows, tokens) for _ in self._blocks]
+        for new, old in zip(grown, self._blocks, strict=True):
+            blocks.protect(old.tensor)
+            new.tensor[:, : self.batch, :, : self.max_tokens].copy_(old.tensor)
+        self._blocks, self._released = grown, []
+        self.max_tokens, self.batch = tokens, rows
+
+    def release(self) -> None:
+        """Forget the contents, and free whatever memory no view or graph still uses."""
+        if self.is_allocated:
+            self._released = [weakref.ref(block) for block in self._blocks]
+        self._blocks, self._lengths = [], [0] * self.layers
+        blocks.collect()
+
+    def retake(self) -> None:
+        """Get an empty cache of the same size after `release`.
+
+        Memory that a graph kept is used again, so that graph stays in step with the cache.
+        """
+        if self.is_allocated:
+            return
+        check_outside_capture("allocate a KV cache", self.device)
+        blocks.collect()
+        kept = [block() for block in self._released] or [None] * self.layers
+        self._blocks = [block or self._new_block(self.batch, self.max_tokens) for block in kept]
+        for layer, block in enumerate(kept):
+            if block is not None:
+                self.reset(layer)
+
+    def _write(
+        self, layer: int, key: Tensor, end: int | Tensor | None, write: Writer
+    ) -> tuple[Tensor, Tensor]:
+        """Check that tokens shaped like `key` fit, have `write` store them, and count them."""
+        self._check_layer(layer)
+        self._check_like(key)
+        if not self.is_allocated:
+            raise InputError("This KV cache was released. Call retake(), then run the prompt again.")
+        block, batch, tokens = self._blocks[layer].tensor, key.size(0), key.size(2)
+        if isinstance(end, Tensor):
+            write(block, 0, self._counter(end))
+            self._lengths[layer] = None
+            return block[0, :batch], block[1, :batch]
+        end = self._host_end(layer, tokens, end)
+        write(block, end, None)
+        self._lengths[layer] = end
+        return block[0, :batch, :, :end], block[1, :batch, :, :end]
+
+    def _host_end(self, layer: int, tokens: int, end: int | None) -> int:
+        held = self._lengths[layer]
+        if end is None:
+            if held is None:
+                raise InputError(
+                    f"The length of KV cache layer {layer} was last given in a tensor, so only the "
+                    "device knows it. Keep passing it (end, or token_idx), or reset the cache."
+                )
+            if not torch.compiler.is_compiling() and memory.is_capturing(self.device):
+                raise InputError(
+                    "A graph would replay this KV cache write at one position for ever. Pass the "
+                    "length (end, or token_idx) as a tensor on the device, and raise it between "
+                    "replays."
+                )
+            end = held + tokens
+        elif not isinstance(end, (int, torch.SymInt)):
+            raise InputError(f"KV cache: end must be an integer or a tensor, not {end!r}.")
+        check_fits(end, tokens, self.max_tokens)
+        if held is not None and end - tokens > held:
+            raise InputError(
+                f"KV cache layer {layer} holds {held} tokens, so {tokens} more cannot end at {end}. "
+                f"Pass a length (end, or token_idx) of at most {held + tokens}."
+            )
+        return end
+
+    def _counter(self, end: Tensor) -> Tensor:
+        integer = end.dtype in (torch.int32, torch.int64)
+        if end.numel() != 1 or not integer or end.device != self.device:
+            raise InputError(
+                f"KV cache: a length in a tensor must be one int32 or int64 on {self.device}; this "
+                f"is {list(end.shape)} {end.dtype} on {end.device}."
+            )
+        return end.long()
+
+    def _check_layer(self, layer: int) -> None:
+        if not isinstance(layer, (int, torch.SymInt)) or not 0 <= layer < self.layers:
+            raise InputError(
+                f"This KV cache has layers 0 to {self.layers - 1}, and layer {layer!r} was asked "
+                "for. Make it with more layers."
+            )
+
+    def _check_like(self, key: Tensor) -> None:
+        shape = key.shape
+        if (
+            len(shape) != 4
+            or shape[0] > self.batch
+            or (shape[1], shape[3]) != (self.heads, self.head_size)
+            or (key.dtype, key.device) != (self.dtype, self.device)
+        ):
+            raise InputError(
+                f"This KV cache takes [up to {self.batch}, {self.heads}, tokens, {self.head_size}] "
+                f"{self.dtype} on {self.device}, and the keys are {list(shape)} {key.dtype} on "
+                f"{key.device}. Convert them, or make a cache that matches."
+            )
+
+    def _new_block(self, batch: int, tokens: int) -> Block:
+        shape = (2, batch, self.heads, tokens, self.head_size)
+        return Block(shape, self.dtype, self.device, self._workspace.kernels)

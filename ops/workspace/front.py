@@ -1,0 +1,172 @@
+"""The front of the workspace. Its memory belongs to the process, however often it is loaded."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from opbuild.errors import InputError
+from opbuild.ops.library import Op, define, needs_dispatcher
+from opbuild.ops.workspace import blocks, memory, scratch
+from opbuild.ops.workspace.blocks import CaptureWatcher
+from opbuild.ops.workspace.cache import KVCache
+from opbuild.ops.workspace.checks import check_count, check_counter, check_outside_capture
+
+Device = torch.device | str
+
+_lock = threading.Lock()
+_caches: weakref.WeakSet[KVCache] = weakref.WeakSet()
+
+
+class Kernels(CaptureWatcher, Protocol):
+    """What a back end brings. `reference.py` gives the meaning."""
+
+    def append(
+        self, block: Tensor, key: Tensor, value: Tensor, end: int, counter: Tensor | None, /
+    ) -> None:
+        """Copy tokens into the rows before `counter`, or else `end`; skip them if out of range."""
+
+
+class Workspace(Op[Kernels]):
+    """What a `WorkspaceBuilder` loads.
+
+    `device_type`, if given, is the default device and the only one that the kernels can write.
+    """
+
+    def __init__(self, backend: str, kernels: Kernels, device_type: str | None = None) -> None:
+        super().__init__(backend, kernels)
+        self._device_type = device_type
+
+    def scratch(
+        self, shape: Sequence[int], dtype: torch.dtype, device: Device | None = None
+    ) -> Tensor:
+        """An uninitialised, contiguous, aligned tensor for work on the current stream.
+
+        Its memory is handed out again only after it and all its views are gone.
+        """
+        if needs_dispatcher():
+            # A compiler plans memory for itself.
+            return torch.empty(shape, dtype=dtype, device=device or self._device_type)
+        try:
+            valid = all(isinstance(size, int) and size >= 0 for size in shape)
+        except TypeError:
+            valid = False
+        if not valid:
+            raise InputError(f"scratch: shape must be a sequence of sizes, and it is {shape!r}.")
+        return scratch.take(shape, _checked_dtype(dtype), self._device(device))
+
+    def kv_cache(
+        self,
+        *,
+        layers: int,
+        batch: int,
+        heads: int,
+        max_tokens: int,
+        head_size: int,
+        dtype: torch.dtype,
+        device: Device | None = None,
+    ) -> KVCache:
+        """An empty KV cache. Its memory goes with it, or with `release`."""
+        place = self._device(device)
+        check_outside_capture("allocate a KV cache", place)
+        if self._device_type not in (None, place.type):
+            raise InputError(
+                f"This workspace was loaded for {self._device_type}, and a cache on {place} was "
+                f"asked for. Use opbuild.load_op('workspace', device={place.type!r})."
+            )
+        shape = (
+            check_count("batch", batch),
+            check_count("heads", heads),
+            check_count("max_tokens", max_tokens),
+            check_count("head_size", head_size),
+        )
+        cache = KVCache(self, check_count("layers", layers), shape, _checked_dtype(dtype), place)
+        with _lock:
+            _caches.add(cache)
+        return cache
+
+    def release(self, device: Device | None = None) -> None:
+        """Give torch back the arenas and KV caches of one device, or of all.
+
+        Memory that a view or a captured graph uses stays valid for as long as they live.
+        """
+        place = _parsed(device)
+        scratch.release(place)
+        for cache in _caches_on(place):
+            cache.release()
+        blocks.collect()
+
+    def retake(self, device: Device | None = None) -> None:
+        """Allocate again what was released. KV caches come back empty."""
+        place = _parsed(device)
+        check_outside_capture("retake the workspace", self._device(place))
+        for cache in _caches_on(place):
+            cache.retake()
+        scratch.retake(place)
+
+    def nbytes(self, device: Device | None = None) -> int:
+        """The memory held on one device, or on all, with what is kept for live graphs."""
+        blocks.collect()
+        return scratch.nbytes(_parsed(device)) + blocks.nbytes(_parsed(device))
+
+    def _append(
+        self, block: Tensor, key: Tensor, value: Tensor, end: int, counter: Tensor | None
+    ) -> None:
+        if needs_dispatcher(key, value, counter):
+            _registered(block, key.detach(), value.detach(), end, counter, self.backend)
+        else:
+            self._run(block, key, value, end, counter)
+
+    def _run(
+        self, block: Tensor, key: Tensor, value: Tensor, end: int, counter: Tensor | None
+    ) -> None:
+        check_counter(counter, key.size(2), block)
+        blocks.protect(block)
+        self.kernels.append(block, dense_rows(key), dense_rows(value), end, counter)
+
+    def _device(self, device: Device | None) -> torch.device:
+        return _parsed(device or self._device_type) or torch.get_default_device()
+
+
+def dense_rows(tensor: Tensor) -> Tensor:
+    """The tensor, copied only if its last dimension has gaps, which the kernels cannot read."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _parsed(device: Device | None) -> torch.device | None:
+    if device is None or isinstance(device, torch.device):
+        return device
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"{device!r} is not a device. Pass one such as 'cuda:0'.") from error
+
+
+def _checked_dtype(dtype: torch.dtype) -> torch.dtype:
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(f"dtype must be a torch.dtype such as torch.float16, not {dtype!r}.")
+    return dtype
+
+
+def _caches_on(device: torch.device | None) -> list[KVCache]:
+    with _lock:
+        return [cache for cache in _caches if memory.covers(device, cache.device)]
+
+
+def _real(
+    block: Tensor, key: Tensor, value: Tensor, end: int, counter: Tensor | None, backend: str
+) -> None:
+    Workspace.of(backend)._run(block, key, value, end, counter)
+
+
+_registered = define(
+    "cache_append(Tensor(a!) block, Tensor key, Tensor value, SymInt end, Tensor? counter,"
+    " str backend) -> ()",
+    _real,
+    lambda *arguments: None,
+)
