@@ -7,9 +7,9 @@ from opbuild._lazy import lazy_names
 if TYPE_CHECKING:
     from opbuild.models.graphs.runner import GraphRunner as GraphRunner
     from opbuild.models.graphs.runner import GraphStats as GraphStats
-    from opbuild.models.wrappers import GraphedVAE as GraphedVAE
-    from opbuild.models.wrappers import GraphedUNet as GraphedUNet
     from opbuild.models.wrappers import GraphedClipEncoder as GraphedClipEncoder
+    from opbuild.models.wrappers import GraphedUNet as GraphedUNet
+    from opbuild.models.wrappers import GraphedVAE as GraphedVAE
 
 _NAMES: dict[str, str] = {
     "GraphRunner": "opbuild.models.graphs.runner",

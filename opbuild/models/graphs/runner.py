@@ -1,0 +1,354 @@
+"""Runs a callable as device graphs: one for each kind of call and each state of its modules."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from opbuild.accelerator import Accelerator
+from opbuild.discovery import get_accelerator
+from opbuild.errors import InputError
+from opbuild.models.graphs import modes
+from opbuild.models.graphs.recording import Lane, Recording, check_results
+from opbuild.models.graphs.scan import Caller, Scan
+from opbuild.models.graphs.state import Snapshot, State
+from opbuild.models.graphs.tree import NotCapturableError, Outline, flatten, rebuild
+
+__all__ = ["GraphRunner", "GraphStats"]
+
+_log = logging.getLogger("opbuild.graphs")
+
+# Runners share each device's pool and may close one another's graphs, so they share a lock.
+_lock = threading.Lock()
+_lanes: weakref.WeakValueDictionary[tuple[Accelerator, torch.device], Lane]
+_lanes = weakref.WeakValueDictionary()
+_LOCK_WAIT_S = 2.0  # Then run eagerly: the holder may be compiling, or waiting for this thread.
+_MAX_STATES = 8
+_PAYOFF_REPLAYS = 16  # A graph dropped after fewer replays was not worth its capture.
+_MAX_PATIENCE = 64
+_RESTLESS_CALLS = 8
+
+
+class _Thread(threading.local):
+    recording = False
+
+
+_thread = _Thread()
+
+
+@dataclass(frozen=True)
+class GraphStats:
+    """What a runner has done so far."""
+
+    graphs: int
+    """How many it holds now."""
+    captures: int
+    replays: int
+    eager_calls: int
+    reasons: tuple[str, ...]
+    """Why calls could not be captured, as warned."""
+
+
+class _Call(NamedTuple):
+    key: Hashable
+    outline: Outline
+    tensors: list[torch.Tensor]
+    device: torch.device
+    accelerator: Accelerator
+
+
+class GraphRunner(Caller):
+    """Calls a module or a function, replaying a captured graph whenever that gives the same result.
+
+    A call runs eagerly the first time, is captured the second and replayed from then on. Where the
+    accelerator has no graphs, and when gradients are needed, it is an ordinary call.
+
+    Args:
+        function: What to call. The modules, tensors and values that it reaches through attributes,
+            closures and global names are watched, and a change to any of them takes effect.
+        watch: More objects to watch, which `function` reaches in some other way.
+        max_graphs: How many graphs to keep. The least recently used goes first.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], *, watch: Iterable[object] = (), max_graphs: int = 16
+    ) -> None:
+        if not callable(function):
+            raise InputError(
+                f"GraphRunner takes a module or a function; got {type(function).__name__}."
+            )
+        if type(max_graphs) is not int or max_graphs < 1:
+            raise InputError(f"max_graphs must be a whole number of 1 or more; got {max_graphs!r}.")
+        self._function = function
+        single = isinstance(watch, torch.nn.Module | torch.Tensor)
+        self._roots = (function, watch) if single else (function, *watch)
+        self._max_graphs = max_graphs
+        self._name = getattr(function, "__qualname__", type(function).__name__)
+        self._start()
+
+    def _start(self) -> None:
+        self._accelerator: tuple[Accelerator | None, bool] = None, False
+        self._snapshot: Snapshot | None = None
+        self._states: OrderedDict[Hashable, State] = OrderedDict()
+        self._recordings: OrderedDict[tuple[State, Hashable], Recording] = OrderedDict()
+        self._lanes: set[Lane] = set()
+        self._reasons: dict[str, None] = {}
+        self._captures = self._replays = self._eager_calls = self._wasted = self._restless = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy has weights of its own, so it captures graphs of its own.
+        blank = object.__new__(GraphRunner)
+        blank._start()
+        return {name: value for name, value in vars(self).items() if name not in vars(blank)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    @property
+    def stats(self) -> GraphStats:
+        """The counts so far, and the reasons for running eagerly."""
+        graphs = sum(each.graph is not None for each in list(self._recordings.values()))
+        return GraphStats(
+            graphs, self._captures, self._replays, self._eager_calls, (*self._reasons,)
+        )
+
+    def release(self) -> None:
+        """Free the graphs and give their memory back to the device. Later calls capture anew."""
+        if _thread.recording:
+            raise InputError("release() was called during a capture. Call it between two calls.")
+        with _lock:
+            lanes = {recording.lane for recording in self._recordings.values()}
+            for lane in lanes:
+                lane.drop_pool()
+            self._recordings.clear()
+            self._states.clear()
+            self._snapshot, self._wasted = None, 0
+            for lane in lanes:
+                lane.accelerator.empty_cache()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return what the function returns. Tensors in the result are the caller's to keep."""
+        if torch.compiler.is_compiling():
+            return self._function(*args, **kwargs)
+        call = self._describe(args, kwargs)
+        snapshot = None
+        if call is not None and _lock.acquire(timeout=_LOCK_WAIT_S):
+            try:
+                done, result = self._run_graph(call)
+            finally:
+                _lock.release()
+            if done:
+                return result
+            snapshot = result
+        self._eager_calls += 1
+        result = self._function(*args, **kwargs)
+        if call is not None and snapshot is not None:
+            self._review(call, snapshot, self._adapt(args, kwargs), result)
+        return result
+
+    def _adapt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """Return equivalent `(args, kwargs)` that suit a graph better."""
+        return args, kwargs
+
+    def _objection(self, snapshot: Snapshot) -> str | None:
+        """Say what in the state rules out graphs."""
+        return snapshot.obstacle
+
+    def _warn(self, reason: str) -> None:
+        if reason not in self._reasons:
+            self._reasons[reason] = None
+            _log.warning("%s runs without graphs because %s.", self._name, reason)
+
+    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+        """Return the call's key and tensors, or None if it has to be an ordinary call."""
+        accelerator = get_accelerator()
+        known, has_graphs = self._accelerator
+        if accelerator is not known:
+            has_graphs = accelerator.supports("graphs") and accelerator.is_available()
+            self._accelerator = accelerator, has_graphs
+        if not has_graphs or _thread.recording or modes.is_observed() or accelerator.is_capturing():
+            return None
+        try:
+            outline, tensors = flatten(self._adapt(args, kwargs), "arguments")
+        except NotCapturableError as error:
+            self._warn(str(error))
+            return None
+        device_type = accelerator.device_type
+        devices = {tensor.device for tensor in tensors}
+        if len(devices) > 1:
+            self._warn(f"its arguments are on {' and '.join(sorted(map(str, devices)))}")
+            return None
+        device = devices.pop() if devices else torch.device(accelerator.current_device_name())
+        if device.type != device_type:
+            return None
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return None
+        key = outline, device, accelerator, modes.settings(device_type)
+        return _Call(key, outline, tensors, device, accelerator)
+
+    def _run_graph(self, call: _Call) -> tuple[bool, Any]:
+        """Return True and the result; or False and, if the call may be captured later, the state."""
+        snapshot = self._snapshot
+        if snapshot is None or not snapshot.memory_holds():
+            snapshot = self._rescan()
+        else:
+            recording = self._recordings.get((snapshot.state, call.key))
+            if (
+                recording
+                and recording.graph is not None
+                and self._may_go_ahead(recording, snapshot)
+            ):
+                # The device gets to work while the host finishes the check.
+                result = recording.replay(call.tensors)
+                if snapshot.rest_holds():
+                    self._count_replay(snapshot.state, call, recording)
+                    return True, result
+                snapshot = self._rescan()
+            elif not snapshot.rest_holds():
+                snapshot = self._rescan()
+
+        state = snapshot.state
+        if call.key in state.refused or (torch.is_grad_enabled() and snapshot.needs_gradients()):
+            return False, None
+        recording = self._recordings.get((state, call.key))
+        if recording is not None and recording.graph is not None:
+            self._count_replay(state, call, recording)
+            return True, recording.replay(call.tensors)
+        elsewhere = snapshot.devices - {call.device}
+        objection = self._objection(snapshot)
+        if objection or elsewhere:
+            self._warn(objection or f"it holds tensors on {min(map(str, elsewhere))}")
+            return False, None
+        patience = min(2 ** max(self._wasted - 1, 0), _MAX_PATIENCE)
+        if recording is None and state.sightings(call.key) < patience:
+            return False, snapshot
+        return True, self._record(call, snapshot, is_new=recording is None)
+
+    @staticmethod
+    def _may_go_ahead(recording: Recording, snapshot: Snapshot) -> bool:
+        # Unknown code may index by rules that `memory_holds` does not cover.
+        if snapshot.foreign or not recording.pure:
+            return False
+        return not (torch.is_grad_enabled() and snapshot.needs_gradients())
+
+    def _count_replay(self, state: State, call: _Call, recording: Recording) -> None:
+        self._recordings.move_to_end((state, call.key))
+        self._replays += 1
+        recording.replays += 1
+        if recording.replays == _PAYOFF_REPLAYS:
+            self._wasted = 0
+
+    def _review(self, call: _Call, snapshot: Snapshot, arguments: object, result: object) -> None:
+        """After an eager call, note whether a replay could have stood in for it."""
+        state, refusal = snapshot.state, None
+        try:
+            check_results(result, call.device)
+            if flatten(arguments, "arguments")[0] != call.outline:
+                refusal = "it changes its arguments"
+        except NotCapturableError as error:
+            refusal = str(error)
+        if not _lock.acquire(timeout=_LOCK_WAIT_S):
+            return
+        try:
+            if not snapshot.holds() and self._rescan().state is not state:
+                self._restless += 1
+                if self._restless == _RESTLESS_CALLS:
+                    self._warn("each call changes its attributes, which a replay would not do")
+                return
+            self._restless = 0
+            state.saw(call.key)
+            if refusal:
+                self._refuse(state, call, refusal)
+        finally:
+            _lock.release()
+
+    def _refuse(self, state: State, call: _Call, reason: str) -> None:
+        state.refused.add(call.key)
+        self._warn(reason)
+
+    def _record(self, call: _Call, snapshot: Snapshot, is_new: bool) -> Any:
+        def invoke(buffers: Sequence[torch.Tensor]) -> object:
+            args, kwargs = rebuild(call.outline, buffers)
+            return self._function(*args, **kwargs)
+
+        state = snapshot.state
+        lane = _lanes.get((call.accelerator, call.device))
+        if lane is None:
+            lane = _lanes[call.accelerator, call.device] = Lane(call.accelerator, call.device)
+        self._lanes.add(lane)
+        self._recordings.pop((state, call.key), None)
+        if len(self._recordings) >= self._max_graphs:
+            self._drop(next(iter(self._recordings)))
+        recording = Recording(lane)
+        _thread.recording = True
+        try:
+            # Only a new call may drop the pool, so a steady set of calls settles.
+            result = recording.record(invoke, call.tensors, snapshot.tensors, may_drop_pool=is_new)
+        finally:
+            _thread.recording = False
+        if recording.failure is not None:
+            self._refuse(state, call, recording.failure)
+        elif not snapshot.holds() and self._rescan().state is not state:
+            recording.close()
+            state.forget(call.key)
+        else:
+            self._recordings[state, call.key] = recording
+            self._captures += 1
+        return result
+
+    def _drop(self, entry: tuple[State, Hashable]) -> None:
+        recording = self._recordings.pop(entry)
+        recording.close()
+        entry[0].forget(entry[1])
+        if recording.replays < _PAYOFF_REPLAYS:
+            self._wasted = min(self._wasted + 1, _MAX_PATIENCE)
+
+    def _rescan(self) -> Snapshot:
+        # The old snapshot may be the last holder of weights that have been removed.
+        self._snapshot = None
+        scan = Scan(self._roots)
+        self._bury()
+        tokens = (*scan.tokens, scan.obstacle)
+        state = self._states.pop(tokens, None) or State(scan, _undertaker(self))
+        self._states[tokens] = state
+        if len(self._states) > _MAX_STATES:
+            next(iter(self._states.values())).dead = True
+            self._bury()
+        self._snapshot = Snapshot(scan, state)
+        return self._snapshot
+
+    def _bury(self) -> None:
+        """Drop what belongs to states that cannot come back."""
+        if self._snapshot is not None and self._snapshot.state.dead:
+            self._snapshot = None
+        for entry in [entry for entry in self._recordings if entry[0].dead]:
+            self._drop(entry)
+        for tokens in [tokens for tokens, state in self._states.items() if state.dead]:
+            del self._states[tokens]
+
+
+def _undertaker(runner: GraphRunner) -> Callable[[], None]:
+    """Return a callback for freed weights: `model.to("cpu")` then frees the graphs at once."""
+    reference = weakref.ref(runner)
+
+    def bury() -> None:
+        owner = reference()
+        # It can fire anywhere, even inside a capture. If now is a bad time, the next call does it.
+        if owner is None or not _lock.acquire(blocking=False):
+            return
+        try:
+            accelerator, has_graphs = owner._accelerator
+            if not (accelerator and has_graphs and accelerator.is_capturing()):
+                owner._bury()
+        finally:
+            _lock.release()
+
+    return bury

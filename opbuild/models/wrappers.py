@@ -1,0 +1,214 @@
+"""Stand-ins for a pipeline's VAE, text encoder and UNet that run them as graphs."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from opbuild.errors import InputError
+from opbuild.models.graphs.known import ModelRunner
+from opbuild.models.graphs.runner import GraphStats
+
+__all__ = ["GraphedClipEncoder", "GraphedUNet", "GraphedVAE"]
+
+_own = object.__getattribute__
+# Their `decode` takes a generator only to share a signature with decoders that sample.
+_DETERMINISTIC_DECODERS = frozenset({"AutoencoderKL", "AutoencoderTiny", "AsymmetricAutoencoderKL"})
+
+
+def _class_method(model: torch.nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    # An attribute of the instance may be a hook that was put round the wrapper's method.
+    return getattr(type(model), name)(model, *args, **kwargs)
+
+
+def _unet_method(model: torch.nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Return the sample in the usual layout, so that `view` works on it as before."""
+    result = _class_method(model, name, *args, **kwargs)
+    if type(result) is tuple and result and isinstance(result[0], torch.Tensor):
+        return (result[0].contiguous(), *result[1:])
+    if isinstance(result, dict) and isinstance(result.get("sample"), torch.Tensor):
+        result["sample"] = result["sample"].contiguous()
+    return result.contiguous() if isinstance(result, torch.Tensor) else result
+
+
+class GraphedModel(torch.nn.Module):
+    """A proxy. All but a few names are the wrapped model's, `__class__` and `__dict__` included.
+
+    So `isinstance`, state-dict keys, `model_index.json` and a parent module's traversal all see
+    the wrapped model, and nothing can go stale.
+    """
+
+    _OWN: ClassVar[frozenset[str]] = frozenset()
+    """Filled with the names that these classes define."""
+    wrapped: torch.nn.Module
+    enable_cuda_graph: bool
+    _runners: dict[str, ModelRunner]
+
+    def __init_subclass__(cls) -> None:
+        defined = {
+            name
+            for kind in cls.__mro__
+            if issubclass(kind, GraphedModel)
+            for name in vars(kind)
+            if not name.startswith("__")
+        }
+        kept = {"wrapped", "enable_cuda_graph", "_runners", "_call_impl", "_wrapped_call_impl"}
+        cls._OWN = frozenset({*defined, *kept, "__call__", "__reduce_ex__", "__deepcopy__"})
+
+    def __init__(self, model: torch.nn.Module, enable_cuda_graph: bool) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise InputError(
+                f"{type(self).__name__} wraps a torch.nn.Module; got {type(model).__name__}.\n"
+                "  Pass one of the pipeline's models, or give the pipeline to opbuild.optimize."
+            )
+        self.wrapped = model.wrapped if isinstance(model, GraphedModel) else model
+        self.enable_cuda_graph = enable_cuda_graph
+        self._runners = {}
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in type(self)._OWN:
+            return _own(self, name)
+        model = _own(self, "wrapped")
+        value = getattr(model, name)
+        if type(value) is not types.MethodType or value.__self__ is not model:
+            return value
+
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            # `to`, `eval` and their like return their model, which has to stay wrapped.
+            result = value(*args, **kwargs)
+            return self if result is model else result
+
+        return method
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{type(self).__name__} and its model have no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("wrapped", "enable_cuda_graph", "_runners"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.wrapped, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.wrapped, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self.wrapped), *(n for n in self._OWN if not n.startswith("_"))})
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.wrapped!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(self), (self.wrapped, self.enable_cuda_graph)
+
+    def _add_runner(self, method: str, function: Callable[..., Any] = _class_method) -> None:
+        model = self.wrapped
+        name = f"{type(model).__name__}.{method}"
+        self._runners[method] = ModelRunner(model, functools.partial(function, model, method), name)
+
+    def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        runner = self._runners[method]
+        return (runner if self.enable_cuda_graph else runner._function)(*args, **kwargs)
+
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run("forward", *args, **kwargs)
+
+    @property
+    def forward(self) -> Any:  # type: ignore[override]
+        """The graphed forward pass, unless a hook such as accelerate's has taken its place."""
+        return vars(self.wrapped).get("forward") or self._forward
+
+    @property
+    def graph_stats(self) -> dict[str, GraphStats]:
+        """What the runner of each graphed method has done."""
+        return {method: runner.stats for method, runner in self._runners.items()}
+
+    def release_graphs(self) -> None:
+        """Free the graphs. Later calls capture anew."""
+        for runner in self._runners.values():
+            runner.release()
+
+
+class GraphedVAE(GraphedModel):
+    """A VAE whose `encode` and `decode` run as graphs. Its weights are frozen."""
+
+    def __init__(self, vae: torch.nn.Module, enable_cuda_graph: bool = True) -> None:
+        super().__init__(vae, enable_cuda_graph)
+        for method in ("encode", "decode"):
+            self._add_runner(method)
+        self.wrapped.requires_grad_(False)
+
+    @property
+    def vae(self) -> torch.nn.Module:
+        """The wrapped model."""
+        return self.wrapped
+
+    @property
+    def encode(self) -> Callable[..., Any]:
+        """The model's `encode`. Its distribution samples eagerly, so a generator is honoured."""
+        return vars(self.wrapped).get("encode") or self._encode
+
+    @property
+    def decode(self) -> Callable[..., Any]:
+        """The model's `decode`. The latents come first, or by the name `x` or `z`."""
+        return vars(self.wrapped).get("decode") or self._decode
+
+    def _encode(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run("encode", *args, **kwargs)
+
+    def _decode(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not args:
+            args = tuple(kwargs.pop(name) for name in ("x", "z") if name in kwargs)
+        owner = next(
+            (kind for kind in type(self.wrapped).__mro__ if "decode" in vars(kind)), object
+        )
+        if owner.__name__ in _DETERMINISTIC_DECODERS:
+            kwargs.pop("generator", None)
+            args = tuple(None if isinstance(each, torch.Generator) else each for each in args)
+        return self._run("decode", *args, **kwargs)
+
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        # With the wrapper as `self`, both halves replay, and the sampling between them is eager.
+        return type(self.wrapped).forward(self, *args, **kwargs)
+
+
+class GraphedClipEncoder(GraphedModel):
+    """A CLIP text model, with or without projection, that runs as graphs."""
+
+    def __init__(self, enc: torch.nn.Module, enable_cuda_graph: bool = True) -> None:
+        super().__init__(enc, enable_cuda_graph)
+        self._add_runner("forward")
+
+    @property
+    def enc(self) -> torch.nn.Module:
+        """The wrapped model."""
+        return self.wrapped
+
+    def _build_causal_attention_mask(
+        self, bsz: int, seq_len: int, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Return `[bsz, 1, seq_len, seq_len]`, the dtype's minimum above the diagonal."""
+        device = next(self.wrapped.parameters()).device
+        shape = (bsz, 1, seq_len, seq_len)
+        return torch.full(shape, torch.finfo(dtype).min, dtype=dtype, device=device).triu_(1)
+
+
+class GraphedUNet(GraphedModel):
+    """A UNet or a ControlNet that runs as graphs, its convolutions channels-last."""
+
+    def __init__(self, unet: torch.nn.Module, enable_cuda_graph: bool = True) -> None:
+        super().__init__(unet, enable_cuda_graph)
+        self._add_runner("forward", _unet_method)
+        for weight in self.wrapped.parameters():
+            if weight.dim() == 4:
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
+    @property
+    def unet(self) -> torch.nn.Module:
+        """The wrapped model."""
+        return self.wrapped
