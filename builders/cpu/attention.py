@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import platform
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opbuild.builder import TorchCPUOpBuilder
-from opbuild.errors import UnsupportedError
+from opbuild.errors import InputError, UnsupportedError
 from opbuild.jit.targets import cpu_features
 from opbuild.ops import op_source
 
@@ -33,6 +32,43 @@ class AttentionBuilder(TorchCPUOpBuilder):
     def sources(self) -> list[Path]:
         return [op_source("attention/cpu/attention.cpp")]
 
+    def cxx_args(self) -> list[str]:
+        # The hot loops are written out, so what else -O3 does only lengthens the build.
+        return ["-O2", "-ftree-vectorize"]
+
     def variants(self) -> list[dict[str, int]]:
-        x86 = platform.machine() == "x86_64"
-        return [{"LANES": n} for n, (_, needs) in _INSTRUCTION_SETS.items() if x86 or not needs]
+        """This host's variant, then the others that a host of its architecture may need."""
+        everywhere = _INSTRUCTION_SETS if platform.machine() == "x86_64" else ()
+        return [{"LANES": lanes} for lanes in dict.fromkeys([_widest(), *everywhere])]
+
+    def spec(self, **variant: int | str) -> BuildSpec:
+        lanes = variant.setdefault("LANES", _widest())
+        if not isinstance(lanes, int) or lanes not in _INSTRUCTION_SETS:
+            raise InputError(f"attention has no variant LANES={lanes!r}. Use 4, 8 or 16.")
+        spec = super().spec(**variant)
+        flags = tuple(f"-m{feature}" for feature in _INSTRUCTION_SETS[lanes][1])
+        return dataclasses.replace(spec, cxx_args=spec.cxx_args + flags)
+
+    def kernels(self, **variant: int | str) -> Any:
+        flags = self.spec(**variant).cxx_args
+        missing = [
+            f for f in _INSTRUCTION_SETS[16][1] if f"-m{f}" in flags and f not in cpu_features()
+        ]
+        if missing:
+            raise UnsupportedError(
+                f"This variant of attention needs {', '.join(missing)}, which this processor "
+                "lacks. Call load(), which chooses a variant that runs here."
+            )
+        return super().kernels(**variant)
+
+    def bind(self) -> Attention:
+        from opbuild.ops.attention import Attention
+        from opbuild.ops.attention.cpu import CpuKernels
+
+        lanes = _widest()
+        kernels = CpuKernels(_INSTRUCTION_SETS[lanes][0], self.kernels(LANES=lanes).attend)
+        return Attention("cpu", kernels, "cpu")
+
+
+def _widest() -> int:
+    return max(n for n, (_, needs) in _INSTRUCTION_SETS.items() if cpu_features() >= set(needs))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from opbuild.ops.attention.protocol import Kernel, Problem
 
@@ -12,11 +11,11 @@ __all__ = ["CpuKernels"]
 
 
 class CpuKernels:
-    """Serves every problem with one library, which `load` gives on the first call."""
+    """Serves every problem with the `attend` function of one build of attention.cpp."""
 
-    def __init__(self, name: str, load: Callable[[], Any]) -> None:
-        self._name = f"cpu/{name}"
-        self._load = load
+    def __init__(self, instruction_set: str, attend: Callable[..., None]) -> None:
+        self._name = f"cpu/{instruction_set}"
+        self._attend = attend
 
     def plan(self, problem: Problem) -> Kernel:
-        return Kernel(self._name, partial(self._load().attend, problem.causal, problem.scale))
+        return Kernel(self._name, partial(self._attend, problem.causal, problem.scale))
