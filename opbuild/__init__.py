@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from opbuild.models.transformers_attention import (
         register_transformers as register_transformers,
     )
+    from opbuild.triton_builder import TritonKernel as TritonKernel
     from opbuild.triton_builder import TritonOpBuilder as TritonOpBuilder
 
 _NAMES = {
@@ -36,6 +37,7 @@ _NAMES = {
     "OpBuildError": "opbuild.errors",
     "OpBuilder": "opbuild.builder",
     "TorchCPUOpBuilder": "opbuild.builder",
+    "TritonKernel": "opbuild.triton_builder",
     "TritonOpBuilder": "opbuild.triton_builder",
     "compat": "opbuild.compat",
     "deepcompile": "opbuild.deepcompile",
