@@ -48,6 +48,7 @@ _NAMES = {
     "models": "opbuild.models",
     "register_transformers": "opbuild.models.transformers_attention",
     "set_accelerator": "opbuild.discovery",
+    "testing": "opbuild.testing",
 }
 
 if not TYPE_CHECKING:

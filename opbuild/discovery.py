@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import inspect
 import logging
 import os
 import pkgutil
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -309,6 +310,20 @@ def set_accelerator(accelerator: Accelerator | str | None) -> None:
     if fault := _fault(accelerator):
         raise AcceleratorError(f"{type(accelerator).__qualname__} cannot be used: {fault}.")
     _process["choice"] = (accelerator, "set_accelerator() chose it")
+
+
+@contextlib.contextmanager
+def selected(accelerator: Accelerator) -> Iterator[None]:
+    """Make an accelerator the process's for a block, without forcing a choice beforehand."""
+    before = _process.get("choice")
+    set_accelerator(accelerator)
+    try:
+        yield
+    finally:
+        if before is None:
+            _process.pop("choice", None)
+        else:
+            _process["choice"] = before
 
 
 def load_op(name: str, *, device: torch.device | str | None = None, portable: bool = False) -> Any:

@@ -1,0 +1,82 @@
+"""`opbuild new accelerator`: an installable back end to start from."""
+
+import re
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+from string import Template
+from typing import Annotated
+
+import typer
+
+from opbuild import plugins
+from opbuild.errors import InputError
+
+_TEMPLATES = Path(__file__).with_name("accelerator_template")
+_FILES = {
+    "pyproject.toml": "pyproject.toml.tmpl",
+    "README.md": "README.md.tmpl",
+    "src/$package/__init__.py": "accelerator.py.tmpl",
+    "src/$package/builders/__init__.py": "builders.py.tmpl",
+    "tests/test_conformance.py": "test_conformance.py.tmpl",
+}
+
+
+def _names(typed: str) -> dict[str, str]:
+    name = typed.strip().lower()
+    if not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name):
+        raise InputError(
+            f"{typed!r} cannot name an accelerator. Start with a letter, and use ASCII letters and "
+            "digits, with single '-' or '_' between words: for example 'acme-npu'."
+        )
+    words = re.split("[-_]", name)
+    distribution = "-".join(["opbuild", *words])
+    for plugin in plugins.installed(plugins.ACCELERATOR_GROUP, name):
+        if plugins.normalise(plugin.distribution) != plugins.normalise(distribution):
+            raise InputError(
+                f"{plugin.distribution} already has an accelerator called {name!r}. "
+                "Choose another name."
+            )
+    return {
+        "name": name,
+        "distribution": distribution,
+        "package": "_".join(["opbuild", *words]),
+        "title": "".join(word.capitalize() for word in words),
+    }
+
+
+def _write(names: dict[str, str], target: Path) -> None:
+    # Written beside the target and renamed, so that a failure leaves no half of a package.
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(dir=target.parent, prefix=".opbuild-"))
+    try:
+        for path, template in _FILES.items():
+            file = staging / target.name / Template(path).substitute(names)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            text = (_TEMPLATES / template).read_text(encoding="utf-8")
+            file.write_text(Template(text).substitute(names), encoding="utf-8")
+        (staging / target.name).rename(target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def new_accelerator(
+    name: Annotated[str, typer.Argument(help="What users will select it by, such as 'acme-npu'.")],
+    directory: Annotated[
+        Path, typer.Option("--dir", help="Where to make the package's folder, opbuild-NAME.")
+    ] = Path(),
+) -> None:
+    """Write an installable accelerator package that passes `opbuild check`."""
+    names = _names(name)
+    target = directory / names["distribution"]
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{target} already exists. Move it away, or choose another --dir.")
+        _write(names, target)
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error}. Choose another --dir.") from error
+    location = shlex.quote(str(target if target.is_absolute() else f"./{target}"))
+    typer.echo(
+        f"Wrote {target}. Next:\n  pip install -e {location}\n  opbuild check {names['name']}"
+    )

@@ -1,0 +1,194 @@
+"""Checks of builder lookup, and of each built-in op against its reference."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from opbuild import registry
+from opbuild.accelerator import Accelerator
+from opbuild.discovery import load_op
+from opbuild.ops.attention import reference
+from opbuild.testing.comparing import Inputs, expect_close, expect_like_portable, loaded
+from opbuild.testing.verdicts import Failed, blaming, expect, expect_equal
+
+__all__: list[str] = []
+
+
+def lookup(a: Accelerator) -> str:
+    """Every module of builders imports, and each builder is found by both its names."""
+    package = a.op_builder_dir()
+    expect(isinstance(package, str | None), "op_builder_dir", f"gave {package!r}, not a name")
+    for failure in registry.scan_failures(getattr(a, "__wrapped__", a)):
+        raise Failed("op_builder_dir", str(failure)) from failure.error
+    winners = [entry for entry in a.op_builders() if entry.shadowed_by is None]
+    for entry in winners:
+        if entry.origin == "portable":
+            continue
+        for name in (entry.name, entry.builder.__name__):
+            expect_equal(a.get_op_builder(name), entry.builder, "get_op_builder", f"for {name!r}")
+            made = a.create_op_builder(name)
+            expect(isinstance(made, entry.builder), "create_op_builder", f"gave {made!r}")
+    for member in ("get_op_builder", "create_op_builder"):
+        expect_equal(getattr(a, member)("NoSuchBuilder"), None, member, "for an unknown name")
+    if importlib.util.find_spec("setuptools"):
+        command = a.build_extension()
+        expect(hasattr(command, "build_extensions"), "build_extension", f"gave {command!r}")
+    own = [entry.name for entry in winners if entry.origin != "portable"]
+    return f"brings {', '.join(own) or 'no builders'}"
+
+
+def _attention_calls(new: Inputs) -> Iterator[tuple[str, dict[str, Any]]]:
+    def qkv(q_len: int, kv_len: int, dim: int = 64, kv_heads: int = 4) -> dict[str, Any]:
+        return {
+            "q": new(2, q_len, 4, dim).transpose(1, 2),
+            "k": new(2, kv_len, kv_heads, dim).transpose(1, 2),
+            "v": new(2, kv_len, kv_heads, dim).transpose(1, 2),
+        }
+
+    yield "cross-attention", qkv(33, 77)
+    yield "a causal mask", {**qkv(150, 150), "causal": True}
+    visible = new(2, 1, 33, 77) > -0.5
+    visible[:, :, 5] = False
+    yield "a boolean mask with an empty row", {**qkv(33, 77), "mask": visible}
+    if new.dtype != torch.float32:  # Each kind of call may be a build, so one type has them all.
+        return
+    bias = new(33, 77)
+    bias[:, :70:2] = -math.inf
+    yield "an additive mask", {**qkv(33, 77), "mask": bias}
+    yield "causal with a mask", {**qkv(33, 77), "mask": visible, "causal": True}
+    yield "grouped heads and one query", qkv(1, 300, kv_heads=2)
+    yield "a large scale", {**qkv(33, 77), "scale": 4.0}
+    yield "a head size of 40", qkv(33, 77, 40)
+    yield "sliced inputs", {name: t[1:, :, 1::2, 1:41] for name, t in qkv(33, 77).items()}
+    yield "no queries", qkv(0, 77)
+
+
+def attention(a: Accelerator) -> str:
+    """Attention matches the reference in float64, and leaves its inputs alone."""
+    op, member, source = loaded(a, "attention")
+    for new in Inputs.for_each_dtype(a):
+        for what, call in _attention_calls(new):
+            wide = {name: new.widened(value) for name, value in call.items()}
+            with blaming(member):
+                got = op.attention(**call)
+            # Rounding errors in the scores grow with the scale.
+            slack = 8 * call.get("scale", 1 / 8)
+            expect_close(got, reference.attention(**wide), new, member, what, slack)
+            for name, value in call.items():
+                if isinstance(value, torch.Tensor):
+                    expect(new.widened(value).equal(wide[name]), member, f"wrote to its {name}")
+    return source
+
+
+def _cache(op: Any, dtype: torch.dtype, device: torch.device | str) -> Any:
+    sizes = {"layers": 2, "batch": 2, "heads": 2, "max_tokens": 12, "head_size": 24}
+    return op.kv_cache(**sizes, dtype=dtype, device=device)
+
+
+def workspace(a: Accelerator) -> str:
+    """Live scratch tensors never overlap, and a KV cache holds exactly what was appended."""
+    op, member, source = loaded(a, "workspace")
+    for new in Inputs.for_each_dtype(a):
+        with blaming(member):
+            live = [op.scratch((n, 33), new.dtype, new.device).fill_(n) for n in range(1, 4)]
+            for n, tensor in enumerate(live, 1):
+                expect_close(tensor, torch.full((n, 33), n), new, member, "scratch", slack=0)
+            cache = _cache(op, new.dtype, new.device)
+            keys, values = new(2, 9, 2, 24).transpose(1, 2), new(2, 2, 9, 24)
+            wanted = [new.widened(keys), new.widened(values)]
+            cache.append(1, keys[:, :, :7], values[:, :, :7])
+            cache.append(0, values, keys)
+            held = cache.append(1, keys[:, :, 7:8], values[:, :, 7:8])
+            expect_close(held, [t[:, :, :8] for t in wanted], new, member, "append", slack=0)
+            end = torch.tensor(9, device=new.device)
+            held = [t[:, :, :9] for t in cache.append(1, keys[:, :, 8:], values[:, :, 8:], end)]
+            expect_close(held, wanted, new, member, "append with its end in a tensor", slack=0)
+            cache.release()
+            expect_close(held, wanted, new, member, "views kept after a release", slack=0)
+    return source
+
+
+def inference(a: Accelerator) -> str:
+    """Projections, head splitting and rotary appends match the portable op."""
+    op, member, source = loaded(a, "inference")
+    portable = load_op("inference", portable=True)
+    memory, portable_memory = loaded(a, "workspace")[0], load_op("workspace", portable=True)
+    for new in Inputs.for_each_dtype(a):
+        quantized = (new(48, 40) * 40).clamp(-127, 127).to(torch.int8)
+        qkv = {"query": new(2, 5, 120), "key": new(2, 7, 120), "value": new(2, 7, 120)}
+        for method, call in (
+            ("linear", {"x": new(2, 5, 48), "weight": new(48, 40), "bias": new(40)}),
+            ("dequantize", {"weight": quantized, "absmax": new(40).abs()}),
+            ("split_heads", {**qkv, "heads": 3, "pad_to": 64}),
+        ):
+            expect_like_portable((op, portable), method, dict(call), new, member)
+        cache = _cache(memory, new.dtype, new.device)
+        portable_cache = _cache(portable_memory, torch.float32, "cpu")
+        for options in ({}, {"rotary_dim": 24}, {"rotary_dim": 8, "interleaved": True}):
+            fused = new(2, 3, (4 + 2 * 2) * 24)
+            with blaming(member):
+                got = op.rotate_append(fused, cache, 1, **options)
+            wide = new.widened(fused, torch.float32)
+            wanted = portable.rotate_append(wide, portable_cache, 1, **options)
+            expect_close(got, wanted, new, member, f"rotate_append with {options}")
+    return source
+
+
+def _spatial_calls(new: Inputs) -> Iterator[tuple[str, dict[str, Any]]]:
+    image, tokens = new.image(2, 64, 9, 11), new(2, 13, 64)
+    affine = {"weight": new(64), "bias": new(64)}
+    yield "group_norm", {"x": image + 3, "groups": 8, **affine}
+    fused = {"skip": new.image(2, 32, 9, 11), "input_bias": new(96), "shift": new(2, 96)}
+    yield "group_norm", {"x": image, "groups": 32, **fused, "silu": True}
+    yield "layer_norm", {"x": tokens, **affine}
+    yield "add_layer_norm", {"x": tokens, "residual": new(2, 13, 64), **affine}
+    for name in ("silu", "gelu", "quick_gelu", "geglu"):
+        yield "activation", {"x": tokens, "name": name}
+    yield "bias_add", {"x": image, "bias": new(64), "residual": new(2, 64, 9, 11)}
+    yield "upsample_nearest", {"x": image}
+    layer = {"x": tokens, "weight": new(128, 64) / 8, "bias": new(128)}
+    yield "linear", {**layer, "activation": "geglu"}
+    yield "linear", {**layer, "residual": new(2, 13, 128)}
+    yield "linears", {"x": tokens, "weights": [new(64, 64), new(128, 64)]}
+    convolution = {"x": image, "weight": new.image(64, 64, 3, 3) / 24, "bias": new(64)}
+    yield "conv2d", {**convolution, "padding": 1, "residual": new.image(2, 64, 9, 11)}
+    yield "conv2d", {**convolution, "padding": (0, 1), "stride": 2}
+    if new.dtype == torch.float32:
+        yield "timestep_embedding", {"timesteps": new(3).abs() * 10, "width": 32}
+
+
+def spatial(a: Accelerator) -> str:
+    """The fused pieces of diffusion models match the portable op."""
+    op, member, source = loaded(a, "spatial_inference")
+    portable = load_op("spatial_inference", portable=True)
+    for new in Inputs.for_each_dtype(a):
+        for method, call in _spatial_calls(new):
+            expect_like_portable((op, portable), method, call, new, member)
+    return source
+
+
+def deepcompile(a: Accelerator) -> str:
+    """On one rank, a gather gives the weight and a reduction gives its gradient."""
+    handle, member, source = loaded(a, "deepcompile")
+    new, dc = Inputs(a.current_device_name(), torch.float32), torch.ops.dc
+    weight, grad = new(5, 3), new(5, 3)
+    shard = torch.nn.Parameter(weight.flatten().clone())
+    with blaming(member):
+        model = handle.create_model()
+        try:
+            handle.register_param(model, shard, weight.shape)
+            whole = dc.wait_allgather(dc.allgather_param(shard, weight.shape, new.dtype), shard)
+            expect_close(whole, new.widened(weight), new, member, "a gather", slack=0)
+            dc.release_param(whole, shard)
+            handle.start_backward(True, model)
+            dc.reduce_grad(grad, shard)
+            handle.end_backward(model)
+            expect_close(shard.grad, new.widened(grad).flatten(), new, member, "a reduction")
+        finally:
+            handle.destroy_model(model)
+    return source
