@@ -1,0 +1,1 @@
+"""The OpenCL builders. Ops that have none here run in portable PyTorch."""

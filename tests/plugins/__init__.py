@@ -1,0 +1,1 @@
+"""Accelerators, their discovery and the conformance kit."""
