@@ -266,7 +266,7 @@ def table(results):
 def load(kernels="all"):
     if kernels == "all":
         return opbuild.load_op("attention")
-    from opbuild.builders.cuda.triton_attention import TritonAttentionBuilder
+    from opbuild.builders.cuda._triton_attention import TritonAttentionBuilder
     from opbuild.ops.attention import Attention
 
     return Attention("triton", TritonAttentionBuilder().load(), "cuda")

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opbuild.errors import InputError
-from opbuild.ops.attention.checks import check_types, describe, output_shape, output_strides
+from opbuild.ops.attention.checks import (
+    DTYPES,
+    MAX_HEAD_DIM,
+    check_types,
+    describe,
+    output_shape,
+    output_strides,
+)
 from opbuild.ops.attention.protocol import Kernel, Kernels, Problem, Strides
 from opbuild.ops.attention.reference import ReferenceKernels
 from opbuild.ops.library import Op, define, needs_dispatcher
@@ -80,6 +87,19 @@ class Attention(Op[Kernels]):
         """Which kernel `attention` uses for these arguments. It is built, but not run."""
         check_types(q, k, v, mask, causal, scale)
         return self._plan(*_cast(q, k, v, mask), causal, scale).kernel.name
+
+    def build_jobs(
+        self, head_dim: int, dtype: torch.dtype, device: torch.device
+    ) -> list[Callable[[], object]]:
+        """The builds that unmasked calls with this head size will wait for, to run from threads.
+
+        Running them is optional: a call builds what it lacks.
+        """
+        jobs = getattr(self.kernels, "build_jobs", None)
+        usable = dtype in DTYPES and 0 < head_dim <= MAX_HEAD_DIM
+        if jobs is None or not usable or self._device_type not in (None, device.type):
+            return []
+        return list(jobs(head_dim, dtype, device))
 
     def _autocast(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: Any

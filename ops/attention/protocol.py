@@ -75,7 +75,7 @@ class Kernel:
 
 
 class Kernels(Protocol):
-    """A back end's attention kernels."""
+    """A back end's attention kernels. It may also have `Attention.build_jobs`'s method."""
 
     def plan(self, problem: Problem) -> Kernel | None:
         """Choose, and build if need be, the kernel for a problem.

@@ -1,1 +1,1 @@
-"""Attention's Triton kernels, for every NVIDIA GPU from Ampere on. Only kernels.py imports Triton."""
+"""Attention's Triton kernels, for every NVIDIA GPU from Ampere on."""

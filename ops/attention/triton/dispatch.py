@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
 from opbuild.errors import NotPrebuiltError, UnsupportedError
+from opbuild.ops.attention.gpu import Gpu, gpu_of
 from opbuild.ops.attention.protocol import Kernel, Problem
 from opbuild.ops.attention.triton.launch import prepare, programs
 from opbuild.ops.attention.triton.tiles import HALF_HEADS, POWER_HEADS, general_tile, tuned_tile
@@ -28,20 +31,14 @@ _FEW_KEYS = 256
 _MIN_SPLIT_LEN = 256
 
 
-class Gpu(NamedTuple):
-    capability: int
-    """As Triton writes it: 90 is compute capability 9.0."""
-    multiprocessors: int
-
-
 class TritonKernels:
-    """The Triton back end. Its callables describe a device, and build and load a variant."""
+    """The Triton back end. `attend` and `combine` build and load a variant for a capability."""
 
     def __init__(
         self,
-        gpu: Callable[[torch.device], Gpu],
         attend: Callable[[int, Variant], CompiledKernel],
         combine: Callable[[int, str], CompiledKernel],
+        gpu: Callable[[torch.device], Gpu] = gpu_of,
     ) -> None:
         self._gpu, self._attend, self._combine = gpu, attend, combine
         self._absent: set[tuple[int, Variant]] = set()
@@ -62,6 +59,21 @@ class TritonKernels:
                     self._absent.add((gpu.capability, variant))
         return self._prepare(problem, gpu, general)
 
+    def build_jobs(
+        self, head_dim: int, dtype: torch.dtype, device: torch.device
+    ) -> list[Callable[[], object]]:
+        capability = self._gpu(device).capability
+        if capability < OLDEST:
+            return []
+
+        def build(variant: Variant) -> None:
+            with contextlib.suppress(NotPrebuiltError):
+                self._attend(capability, variant)
+
+        head = _head_for(DTYPES[dtype], head_dim)
+        variants = {_tuned(capability, DTYPES[dtype], head, kind) for kind in ("long", "short")}
+        return [partial(build, variant) for variant in variants]
+
     def _prepare(self, problem: Problem, gpu: Gpu, variant: Variant) -> Kernel:
         attend = self._attend(gpu.capability, variant)
         splits = _splits(problem, gpu, variant)
@@ -77,7 +89,7 @@ def candidates(problem: Problem, capability: int) -> list[Variant]:
     mask = _mask_mode(problem)
     if mask is None or not _is_regular(problem):
         return [general]
-    head = power if dtype == "fp32" else next(head for head in HALF_HEADS if head >= size)
+    head = _head_for(dtype, size)
     mask_dtype = MASK_DTYPES[problem.mask_dtype or torch.bool]
     usual = "long" if mask in ("none", "keys") else "masked"
     kind = usual
@@ -106,6 +118,10 @@ def bundled(capability: int) -> list[Variant]:
         yield from (_tuned(capability, "fp32", head, "long") for head in (64, 128, 512))
 
     return list(dict.fromkeys(variants())) if capability >= OLDEST else []
+
+
+def _head_for(dtype: str, size: int) -> int:
+    return next(head for head in (POWER_HEADS if dtype == "fp32" else HALF_HEADS) if head >= size)
 
 
 def _general(dtype: str, head: int) -> Variant:
@@ -143,7 +159,7 @@ def _mask_mode(p: Problem) -> str | None:
 
 
 def _fold_groups(p: Problem) -> Problem:
-    """In decoding, take the heads that share keys as the rows of one head, to read the keys once."""
+    """In decoding, take heads that share keys as the rows of one head: keys are read once."""
     group = p.heads // p.kv_heads
     if p.q_len != 1 or group == 1 or p.causal:
         return p

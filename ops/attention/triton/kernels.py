@@ -62,9 +62,7 @@ def _apply_mask(scores, mask, start, rows, row_stride, row_ok, keys, key_stride,
     else:
         offsets = rows[:, None] * row_stride + keys[None, :] * key_stride
         ok = row_ok[:, None] & key_ok[None, :]
-        if MASK == FULL_MASK:
-            scores += _bias(mask + start + offsets, ok)
-        elif mask_bytes == 1:
+        if MASK == FULL_MASK or mask_bytes == 1:
             scores += _bias(mask + start + offsets, ok)
         elif mask_bytes == 2:
             scores += _bias(mask.to(tl.pointer_type(DTYPE)) + start + offsets, ok)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-HOPPER = 90
+from opbuild.ops.attention.gpu import HOPPER
+
 HALF_HEADS = (32, 48, 64, 80, 96, 128, 160, 192, 256, 512)
 POWER_HEADS = (32, 64, 128, 256, 512)
 

@@ -52,7 +52,7 @@ def declare_attend(variant: Variant) -> dict[str, Any]:
     general = variant.mask == "any"
     start, step = ("", "") if general else (":16", ":4" if variant.dtype == "fp32" else ":8")
     row = "i64" if general else "i32"
-    signature = {name: f"*{variant.dtype}{start}" for name in ("q", "k", "v", "out")}
+    signature = dict.fromkeys(("q", "k", "v", "out"), f"*{variant.dtype}{start}")
     for name in ("q", "k", "v", "out"):
         signature |= {f"{name}_batch": "i64" + step, f"{name}_head": "i64" + step}
         signature[f"{name}_row"] = row + step

@@ -1,0 +1,23 @@
+"""What attention needs to know of a GPU."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+HOPPER = 90
+
+
+class Gpu(NamedTuple):
+    capability: int
+    """As Triton writes it: 90 is compute capability 9.0. It is 0 for a GPU that is not NVIDIA's."""
+    multiprocessors: int
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    facts = torch.cuda.get_device_properties(device)
+    capability = 0 if torch.version.hip else facts.major * 10 + facts.minor
+    return Gpu(capability, facts.multi_processor_count)
