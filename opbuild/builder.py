@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -28,7 +27,7 @@ Variant = Mapping[str, int | str]
 class OpBuilder:
     """Describes a native op. Subclass it, set `NAME` and override `sources()`.
 
-    Relative paths start at the folder of the file that defines the overriding method's class.
+    A relative path starts beside the file of the method that returns it, or else of the subclass.
     """
 
     NAME: ClassVar[str] = ""
@@ -82,8 +81,8 @@ class OpBuilder:
 
     def bundles(self) -> Sequence[Path]:
         """Bundles shipped with the op: by default `opbuild_prebuilt` beside the builder's file."""
-        folder = self._folder_of("sources") / BUNDLE_FOLDER
-        return [folder] if folder.is_dir() else []
+        folders = dict.fromkeys(start / BUNDLE_FOLDER for start in self._starts("sources"))
+        return [folder for folder in folders if folder.is_dir()]
 
     def compiler(self) -> Compiler:
         return NativeCompiler()
@@ -161,15 +160,29 @@ class OpBuilder:
 
     def _targets(self, sources: Sequence[Path], nvcc_args: Sequence[str]) -> tuple[str, ...]:
         if any(source.suffix == ".cu" for source in sources):
-            return _named_in(nvcc_args) or targets.default_archs()
+            return targets.named_in(nvcc_args) or targets.default_archs()
         return ()
 
     def _folder_of(self, method: str) -> Path:
-        owner = next(cls for cls in type(self).__mro__ if method in vars(cls))
-        function = vars(owner)[method]
+        function = getattr(self, method)
+        while hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
         file = getattr(function, "__globals__", {}).get("__file__")
-        file = file or getattr(sys.modules.get(owner.__module__), "__file__", None)
+        return Path(file).absolute().parent if file else self._class_folder()
+
+    def _class_folder(self) -> Path:
+        file = getattr(sys.modules.get(type(self).__module__), "__file__", None)
         return Path(file).absolute().parent if file else Path.cwd()  # A notebook has no file.
+
+    def _starts(self, method: str) -> list[Path]:
+        """Where a relative path may start, in order."""
+        return [self._folder_of(method), self._class_folder()]
+
+    def _locate(self, method: str, path: str) -> Path:
+        if os.path.isabs(path):
+            return Path(path)
+        places = [folder / path for folder in self._starts(method)]
+        return next((place for place in places if place.exists()), places[0])
 
     def _listed(self, method: str) -> list[str]:
         get: Callable[[], Any] = getattr(self, method)
@@ -185,8 +198,7 @@ class OpBuilder:
             ) from None
 
     def _paths(self, method: str) -> tuple[Path, ...]:
-        folder = self._folder_of(method)
-        return tuple(dict.fromkeys(folder / item for item in self._listed(method) if item))
+        return tuple(dict.fromkeys(self._locate(method, p) for p in self._listed(method) if p))
 
     def _flags(self, method: str) -> tuple[str, ...]:
         return flags.anchored(self._listed(method), self._folder_of(method))
@@ -207,15 +219,4 @@ class CUDAOpBuilder(OpBuilder):
         return targets.default_archs()
 
     def _targets(self, sources: Sequence[Path], nvcc_args: Sequence[str]) -> tuple[str, ...]:
-        return _named_in(nvcc_args) or targets.parse_archs(self.cuda_archs())
-
-
-def _named_in(nvcc_args: Sequence[str]) -> tuple[str, ...]:
-    """Targets that the flags themselves name, which win over any list."""
-    line = " ".join(nvcc_args)
-    if re.search(r"(-arch|--gpu-architecture)[= ]native", line):
-        return targets.parse_archs("native")
-    found = re.findall(r"(code=\[?\"?|,)?\b(sm|compute)_(\d+[af]?)", line)
-    return targets.parse_archs(
-        arch + "+PTX" * bool(code and kind == "compute") for code, kind, arch in found
-    )
+        return targets.named_in(nvcc_args) or targets.parse_archs(self.cuda_archs())

@@ -11,9 +11,8 @@ from opbuild.jit.commands import Commands
 _NVCC_PLACE = re.compile(r"^(\S.*?)\((\d+)\): (?=(?:catastrophic )?error)", re.MULTILINE)
 _CAUSES = (
     re.compile(r"^\S.*?:\d+(:\d+)?: (fatal |catastrophic )?error"),
-    re.compile(
-        r"undefined reference|multiple definition|cannot find -l|(ptxas|nvcc|nvlink).* (error|fatal) "
-    ),
+    re.compile(r"undefined reference|multiple definition|cannot find -l"),
+    re.compile(r"(ptxas|nvcc|nvlink).* (error|fatal) "),
     re.compile(r"\berror\b", re.IGNORECASE),
 )
 _KILLED = re.compile(

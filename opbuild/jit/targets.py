@@ -65,6 +65,17 @@ def default_archs() -> tuple[str, ...]:
     return parse_archs(settings.text("TORCH_CUDA_ARCH_LIST")) or parse_archs("native")
 
 
+def named_in(nvcc_args: Sequence[str]) -> tuple[str, ...]:
+    """Targets that the flags themselves name, which win over any list."""
+    line = " ".join(nvcc_args)
+    if re.search(r"(-arch|--gpu-architecture)[= ]native", line):
+        return parse_archs("native")
+    found = re.findall(r"(code=\[?\"?|,)?\b(sm|compute)_(\d+[af]?)", line)
+    return parse_archs(
+        arch + "+PTX" * bool(code and kind == "compute") for code, kind, arch in found
+    )
+
+
 def _detected_archs() -> list[str]:
     if capabilities := visible_gpus():
         return [f"{major}.{minor}" for major, minor in capabilities]

@@ -33,12 +33,13 @@ class Error : public std::exception {
     if (!(condition)) throw ::opbuild::Error("InputError", __VA_ARGS__); \
   } while (0)
 
-// Raises KernelError unless a CUDA runtime call succeeds.
-#define OPBUILD_CUDA_CHECK(...)                                                  \
-  do {                                                                           \
-    const cudaError_t opbuild_status = (__VA_ARGS__);                            \
-    if (opbuild_status != cudaSuccess)                                           \
-      throw ::opbuild::Error("KernelError", "%s (%s) in %s",                     \
-                             cudaGetErrorString(opbuild_status),                 \
-                             cudaGetErrorName(opbuild_status), #__VA_ARGS__);    \
+// Raises KernelError unless a CUDA runtime call succeeds. It also clears the error, which the
+// next launch check would otherwise report again.
+#define OPBUILD_CUDA_CHECK(...)                                                                 \
+  do {                                                                                          \
+    if (const cudaError_t opbuild_status = (__VA_ARGS__)) {                                     \
+      cudaGetLastError();                                                                       \
+      throw ::opbuild::Error("KernelError", "%s (%s) in %s", cudaGetErrorString(opbuild_status), \
+                             cudaGetErrorName(opbuild_status), #__VA_ARGS__);                   \
+    }                                                                                           \
   } while (0)
