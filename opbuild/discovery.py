@@ -19,6 +19,7 @@ import torch
 from opbuild import plugins, registry
 from opbuild.accelerator import FEATURES, INTERFACE_VERSION, Accelerator
 from opbuild.errors import AcceleratorError, InputError, UnknownOpError
+from opbuild.jit import settings
 
 __all__ = [
     "Candidate",
@@ -279,6 +280,7 @@ def get_accelerator(device: torch.device | str | None = None) -> Accelerator:
     choice = _process.get("choice")
     if choice is None:
         choice = _process.setdefault("choice", _select())
+        settings.apply_log_level()
         _log.info("Using accelerator '%s': %s.", choice[0].name, choice[1])
     if device is None:
         return choice[0]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from dataclasses import dataclass
 
 import importlib_metadata
+
+from opbuild.jit import settings
 
 __all__: list[str] = []
 
@@ -33,12 +36,28 @@ def normalise(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
+def _entry_points(group: str) -> list[importlib_metadata.EntryPoint]:
+    with contextlib.suppress(Exception):
+        return list(importlib_metadata.entry_points(group=group))
+    # One distribution's malformed metadata fails the whole query, so take them one at a time.
+    by_distribution: dict[str, list[importlib_metadata.EntryPoint]] = {}
+    for distribution in importlib_metadata.distributions():
+        name = "a distribution"
+        try:
+            name = distribution.name
+            points = distribution.entry_points.select(group=group)
+            by_distribution.setdefault(normalise(name), list(points))
+        except Exception as error:
+            warn_once(f"The entry points of {name} cannot be read: {describe(error)}")
+    return [point for points in by_distribution.values() for point in points]
+
+
 def installed(group: str, name: str | None = None) -> list[Plugin]:
     """Return a group's entry points, or those of one name, in an order free of sys.path."""
     return sorted(
         {
             Plugin(normalise(point.name), point.dist.name if point.dist else "?", point.value)
-            for point in importlib_metadata.entry_points(group=group)
+            for point in _entry_points(group)
             if name is None or normalise(point.name) == normalise(name)
         },
         key=lambda plugin: (plugin.name, normalise(plugin.distribution), plugin.target),
@@ -54,4 +73,5 @@ def warn_once(message: str) -> None:
     """Log a warning, unless this process has logged the same one."""
     if message not in _said:
         _said.add(message)
+        settings.apply_log_level()
         _log.warning("%s", message)

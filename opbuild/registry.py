@@ -71,6 +71,7 @@ class ScanFailure:
 
 @dataclass
 class _Scan:
+    package: str
     origin: Origin
     entries: list[BuilderEntry] = field(default_factory=list)
     failures: list[ScanFailure] = field(default_factory=list)
@@ -79,21 +80,20 @@ class _Scan:
 def _builders_in(module: ModuleType) -> Iterator[type[OpBuilder]]:
     from opbuild.builder import OpBuilder  # Late, so that selection does not load the engine.
 
-    # A class that a module merely imports is a base, unless the module exports it.
     exported = getattr(module, "__all__", ())
     for attribute, value in list(vars(module).items()):
-        if (
-            isinstance(value, type)
-            and issubclass(value, OpBuilder)
-            and not attribute.startswith("_")
-            and getattr(value, "NAME", None)
-            and (value.__module__ == module.__name__ or attribute in exported)
-        ):
+        if attribute[0] == "_" or not isinstance(value, type) or not issubclass(value, OpBuilder):
+            continue
+        # A class imported from outside is a base, unless the module exports it.
+        own = f"{value.__module__}.".startswith(f"{module.__name__}.")
+        # DeepSpeed's builders may pass their name to __init__ and have no NAME.
+        concrete = value.NAME or (attribute.endswith("Builder") and "sources" in vars(value))
+        if concrete and (own or attribute in exported):
             yield value
 
 
 def _scan(package: str, origin: Origin, distribution: str) -> _Scan:
-    scan = _Scan(origin)
+    scan = _Scan(package, origin)
     pending = [package]
     for name in pending:
         try:
@@ -105,9 +105,8 @@ def _scan(package: str, origin: Origin, distribution: str) -> _Scan:
         pending += sorted(f"{name}.{child.name}" for child in children if child.name[0] != "_")
         for builder in _builders_in(module):
             if all(entry.builder is not builder for entry in scan.entries):
-                scan.entries.append(
-                    BuilderEntry(builder.NAME, builder, package, origin, distribution)
-                )
+                op = builder.NAME or builder.__name__
+                scan.entries.append(BuilderEntry(op, builder, package, origin, distribution))
     return scan
 
 
@@ -121,6 +120,11 @@ def _scans(owner: _Owner) -> Iterator[_Scan]:
         return done[package]
 
     own = owner.op_builder_dir()
+    if own is not None and (not isinstance(own, str) or "/" in own):
+        raise AcceleratorError(
+            f"Accelerator '{owner.name}': op_builder_dir() returned {own!r}.\n"
+            "  Return the name of a package, such as 'vendor.builders', and not a path."
+        )
     if own:
         yield scanned(own, "accelerator", state.get("_distribution", own.partition(".")[0]))
     if "_builder_libraries" not in state:
@@ -132,7 +136,7 @@ def _scans(owner: _Owner) -> Iterator[_Scan]:
         yield scanned(_PORTABLE_PACKAGE, "portable", "opbuild")
 
 
-def _source_of(module: str) -> str | None:
+def _source_of(module: str) -> str:
     """Return the text of a module that does not import, or of all the modules in such a package."""
     with contextlib.suppress(*plugins.PLUGIN_FAULTS):
         spec = importlib.util.find_spec(module)
@@ -140,22 +144,23 @@ def _source_of(module: str) -> str | None:
             folders = spec.submodule_search_locations or ()
             files = [file for folder in folders for file in Path(folder).rglob("*.py")]
             return "\n".join(f.read_text(errors="replace") for f in files or [Path(spec.origin)])
-    return None
+    return ""
 
 
-def _may_define(failure: ScanFailure, origin: Origin, names: set[str]) -> bool:
-    source = _source_of(failure.module)
-    if source is None:
-        return origin == "accelerator"
-    either = "|".join(map(re.escape, sorted(names)))
-    return bool(re.search(rf"""\bclass\s+({either})\b|\bNAME\b.*=\s*["']({either})["']""", source))
+def _may_define(failure: ScanFailure, scan: _Scan, names: set[str]) -> bool:
+    """Guess whether a module that cannot be imported holds a builder, erring towards yes."""
+    if scan.origin == "accelerator" and failure.module == scan.package:
+        return True
+    either = "|".join(map(re.escape, names))
+    text = f"{failure.module.rpartition('.')[2]}\n{_source_of(failure.module)}"
+    return bool(re.search(rf"\b({either})\b", text))
 
 
 def _refuse_to_pass_over(owner: _Owner, passed: list[_Scan], names: set[str]) -> None:
     """Raise if the wanted builder is in a module that failed: a later one must not stand in."""
     for scan in passed:
         for failure in scan.failures:
-            if _may_define(failure, scan.origin, names):
+            if _may_define(failure, scan, names):
                 raise AcceleratorError(
                     f"Accelerator '{owner.name}' cannot give {min(names)}: {failure}\n"
                     f"  Repair or uninstall {failure.distribution}."

@@ -35,7 +35,7 @@ def check(
     runner.check_names(only or ())
     subject = runner.resolve(accelerator)
     results = runner.run_checks(subject, only or (), on_result=None if as_json else _show)
-    counts = Counter(result.status for result in results)
+    counts: Counter[str] = Counter(result.status for result in results)
     if as_json:
         fields = [field.name for field in dataclasses.fields(runner.Result) if field.compare]
         rows = [{name: getattr(result, name) for name in fields} for result in results]

@@ -122,6 +122,46 @@ def test_a_builder_that_fails_to_import_is_not_replaced(site, name):
         load_op(name)
 
 
+@pytest.mark.parametrize(
+    "modules",
+    [
+        {"attention": "raise ImportError('no_such_sdk')"},
+        {"__init__": "import no_such_sdk"},
+        {"fast": "import no_such_sdk\nclass Fast(portable.AttentionBuilder): pass"},
+    ],
+)
+def test_a_broken_module_that_might_hold_the_op_is_not_passed_over(site, modules):
+    choose_vendor(site, **modules)
+    with pytest.raises(AcceleratorError, match="no_such_sdk"):
+        load_op("attention")
+
+
+def test_a_broken_module_of_other_ops_is_a_warning(site, caplog):
+    choose_vendor(site, fft="import no_such_sdk")
+    assert load_op("attention").backend == "portable"
+    assert "no_such_sdk" in caplog.text
+
+
+def test_a_package_may_gather_builders_from_its_private_modules(site):
+    modules = {"_fft": builder("FftBuilder", "fft", "own"), "__init__": "from ._fft import *"}
+    choose_vendor(site, **modules)
+    assert load_op("fft") == "own"
+
+
+def test_a_builder_without_a_name_is_found_by_its_class(site):
+    source = (
+        "import opbuild\nclass OldBuilder(opbuild.OpBuilder):\n    def sources(self): return []"
+    )
+    assert choose_vendor(site, old=source).get_op_builder("OldBuilder").__name__ == "OldBuilder"
+
+
+def test_a_path_for_the_builder_package_is_explained(site):
+    site.accelerator("v", "def op_builder_dir(self): return __path__[0]")
+    set_accelerator("v")
+    with pytest.raises(AcceleratorError, match="not a path"):
+        load_op("attention")
+
+
 def test_a_missing_builder_package_is_an_error(site):
     site.accelerator("v", "def op_builder_dir(self): return 'vendor_v.typo'")
     set_accelerator("v")

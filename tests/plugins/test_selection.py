@@ -138,6 +138,14 @@ def test_an_entry_point_that_is_no_accelerator_class_is_refused(site, target):
         find_accelerator("x")
 
 
+def test_one_distributions_malformed_metadata_does_not_end_discovery(site, caplog):
+    site.install("garbled", {}, ["no equals sign"])
+    site.accelerator("good", priority=1)
+    assert get_accelerator().name == "good"
+    (warning,) = caplog.messages
+    assert "garbled" in warning
+
+
 def test_a_plugin_that_predates_members_gets_their_defaults(site):
     site.accelerator("old", "def __init__(self): self.handle = 1")
     old = find_accelerator("old")
