@@ -1,13 +1,17 @@
 """Runs attention's real dispatch and Triton kernels on the CPU, in Triton's interpreter.
 
-Triton chooses between compiling and interpreting when it is imported, so import this only in a
+Triton chooses between compiling and interpreting when it is imported, so this runs in a
 process of its own that has TRITON_INTERPRET=1.
 """
 
 import ctypes
+import sys
 from types import SimpleNamespace
 
+import numpy as np
 import torch
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
 
 from opbuild.ops.attention import Attention
 from opbuild.ops.attention.gpu import Gpu
@@ -16,12 +20,21 @@ from opbuild.ops.attention.triton.dispatch import TritonKernels
 from opbuild.ops.attention.triton.variants import MASK_DTYPES, declare_attend, declare_combine
 
 POINTEES = {name: dtype for dtype, name in MASK_DTYPES.items()} | {"u8": torch.uint8}
+SCALARS = {
+    "i32": (np.int32, tl.int32),
+    "i64": (np.int64, tl.int64),
+    "fp32": (np.float32, tl.float32),
+}
 NOWHERE = torch.empty(16)
 
 
-def pointer(address, dtype):
-    memory = (ctypes.c_char * 8).from_address(address or NOWHERE.data_ptr())
-    return torch.frombuffer(memory, dtype=dtype)
+def typed(value, kind):
+    """A value of its declared type. The interpreter alone would type an integer by its size."""
+    if kind.startswith("*"):
+        memory = (ctypes.c_char * 8).from_address(value or NOWHERE.data_ptr())
+        return torch.frombuffer(memory, dtype=POINTEES[kind[1:]])
+    ours, tritons = SCALARS[kind]
+    return tl.tensor(TensorHandle(np.array([value], ours), tritons), tritons)
 
 
 class Interpreted:
@@ -43,7 +56,7 @@ class Interpreted:
                 kind, _, multiple = self.signature[name].partition(":")
                 assert value % int(multiple) == 0 if multiple else True, name
                 assert kind != "i32" or value < 2**31, name
-                arguments[name] = pointer(value, POINTEES[kind[1:]]) if name in pointers else value
+                arguments[name] = typed(value, kind)
             self.function[grid](**arguments)
 
         return SimpleNamespace(unchecked=launch)
@@ -56,3 +69,25 @@ def interpreted_attention(capability=90, multiprocessors=132):
         lambda device: Gpu(capability, multiprocessors),
     )
     return Attention("interpreter", back_end)
+
+
+def spread_out(tensor, dimension):
+    """A copy in which one dimension's steps reach past 2^31 elements. Untouched pages are free."""
+    strides = [4096, 1024, 64, 1]
+    strides[dimension] = 2**30
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+
+
+def main(path):
+    """Replace a file's {name: (call, capability, far dimension)} by {name: (kernel, result)}."""
+    results = {}
+    for name, (call, capability, far) in torch.load(path).items():
+        if far is not None:
+            call = [spread_out(x, far) if isinstance(x, torch.Tensor) else x for x in call]
+        op = interpreted_attention(capability)
+        results[name] = op.kernel_name(*call), op.attention(*call)
+    torch.save(results, path)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
