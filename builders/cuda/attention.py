@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from opbuild.builder import OpBuilder
+from opbuild.builders.cuda._hopper_attention import HopperAttentionBuilder
 from opbuild.builders.cuda._triton_attention import TritonAttentionBuilder
-from opbuild.builders.cuda.hopper_attention import HopperAttentionBuilder
 from opbuild.jit import targets
 
 if TYPE_CHECKING:

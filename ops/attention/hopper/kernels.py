@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opbuild.ops.attention.gpu import gpu_of
 from opbuild.ops.attention.hopper.rules import choose, family
 from opbuild.ops.attention.hopper.tiling import Launch, Tiling
 from opbuild.ops.attention.protocol import Kernel, Problem
@@ -26,7 +27,7 @@ class HopperKernels:
     def plan(self, problem: Problem) -> Kernel | None:
         if not ENABLED:
             return None
-        launch = choose(problem, _multiprocessors(problem.device))
+        launch = choose(problem, gpu_of(problem.device).multiprocessors)
         return None if launch is None else self.kernel(problem, launch)
 
     def build_jobs(self, head_dim: int, dtype: torch.dtype) -> list[Callable[[], object]]:
@@ -59,9 +60,3 @@ class HopperKernels:
             entry = self._build(**tiling.variant(dtype == torch.bfloat16)).attention
             self._entries[tiling, dtype] = entry
         return entry
-
-
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    count: int = torch.cuda.get_device_properties(device).multi_processor_count
-    return count

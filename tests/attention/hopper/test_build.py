@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from opbuild.builders.cuda.hopper_attention import HopperAttentionBuilder
+from opbuild.builders.cuda._hopper_attention import HopperAttentionBuilder
 from opbuild.ops.attention.hopper.rules import family
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from opbuild.builders.cuda.hopper_attention import HopperAttentionBuilder
+from opbuild.builders.cuda._hopper_attention import HopperAttentionBuilder
 from opbuild.errors import InputError
 from opbuild.ops.attention.checks import describe
 from opbuild.ops.attention.hopper.rules import family
