@@ -2,6 +2,7 @@
 
 __all__ = [
     "AcceleratorError",
+    "ArgumentTypeError",
     "BuildError",
     "CacheError",
     "CompileError",
@@ -9,6 +10,7 @@ __all__ = [
     "KernelError",
     "NotPrebuiltError",
     "OpBuildError",
+    "RankError",
     "ToolchainError",
     "UnknownOpError",
     "UnsupportedError",
@@ -41,6 +43,10 @@ class AcceleratorError(OpBuildError):
 
 class UnknownOpError(OpBuildError, LookupError):
     """No builder has the requested name."""
+
+
+class RankError(OpBuildError):
+    """The ranks of a process group disagree, or one has died or stalled."""
 
 
 class BuildError(OpBuildError):
