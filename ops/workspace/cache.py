@@ -42,6 +42,8 @@ class KVCache:
         self.device = torch.empty(0, device=device).device
         # None: the length was last given in a tensor, and only the device knows it.
         self._lengths: list[int | None] = [0] * layers
+        # Kept apart from the lengths, or code compiled on it would be compiled for each length.
+        self._empty = [True] * layers
         self._blocks: list[Block] = []
         self._released: list[weakref.ref[Block]] = []
         self.retake()
@@ -55,6 +57,11 @@ class KVCache:
         """The tokens that a layer holds; None if its last `end` was a tensor."""
         self._check_layer(layer)
         return self._lengths[layer]
+
+    def is_empty(self, layer: int) -> bool:
+        """Whether a layer is known to hold no tokens."""
+        self._check_layer(layer)
+        return self._empty[layer]
 
     def append(
         self, layer: int, key: Tensor, value: Tensor, end: int | Tensor | None = None
@@ -78,20 +85,23 @@ class KVCache:
 
         return self._write(layer, key, end, write)
 
-    def reset(self, layer: int | None = None) -> None:
-        """Empty one layer, or all.
+    def reset(self, layer: int | None = None, *, keep: int = 0) -> None:
+        """Empty one layer, or all, but for the first `keep` tokens.
 
-        The rows are zeroed, since a masked-out NaN of an old sequence would spoil a new one.
+        The other rows are zeroed, since even a masked-out NaN would spoil a later sequence.
         """
-        if layer is not None:
-            self._check_layer(layer)
-        for index in range(self.layers) if layer is None else (layer,):
+        layers = range(self.layers) if layer is None else (layer,)
+        for index in layers:
+            held = self.length(index)
+            if not 0 <= keep <= (self.max_tokens if held is None else held):
+                raise InputError(f"KV cache layer {index} does not hold {keep} tokens to keep.")
+        for index in layers:
             if self.is_allocated:
                 tensor = self._blocks[index].tensor
                 if not torch.compiler.is_compiling():
                     blocks.protect(tensor)
-                tensor.zero_()
-            self._lengths[index] = 0
+                tensor[:, :, :, keep:].zero_()
+            self._set_length(index, keep)
 
     def grow(self, *, max_tokens: int | None = None, batch: int | None = None) -> None:
         """Make room for at least this many tokens and sequences, and keep the contents.
@@ -117,7 +127,7 @@ class KVCache:
         """Forget the contents, and free whatever memory no view or graph still uses."""
         if self.is_allocated:
             self._released = [weakref.ref(block) for block in self._blocks]
-        self._blocks, self._lengths = [], [0] * self.layers
+        self._blocks, self._lengths, self._empty = [], [0] * self.layers, [True] * self.layers
         blocks.collect()
 
     def retake(self) -> None:
@@ -142,16 +152,22 @@ class KVCache:
         self._check_layer(layer)
         self._check_like(key)
         if not self.is_allocated:
-            raise InputError("This KV cache was released. Call retake(), then run the prompt again.")
+            raise InputError(
+                "This KV cache was released. Call retake(), then run the prompt again."
+            )
         block, batch, tokens = self._blocks[layer].tensor, key.size(0), key.size(2)
         if isinstance(end, Tensor):
             write(block, 0, self._counter(end))
-            self._lengths[layer] = None
+            self._set_length(layer, None)
             return block[0, :batch], block[1, :batch]
         end = self._host_end(layer, tokens, end)
         write(block, end, None)
-        self._lengths[layer] = end
+        self._set_length(layer, end)
         return block[0, :batch, :, :end], block[1, :batch, :, :end]
+
+    def _set_length(self, layer: int, length: int | None) -> None:
+        self._lengths[layer] = length
+        self._empty[layer] = bool(length is not None and length == 0)
 
     def _host_end(self, layer: int, tokens: int, end: int | None) -> int:
         held = self._lengths[layer]
@@ -173,8 +189,8 @@ class KVCache:
         check_fits(end, tokens, self.max_tokens)
         if held is not None and end - tokens > held:
             raise InputError(
-                f"KV cache layer {layer} holds {held} tokens, so {tokens} more cannot end at {end}. "
-                f"Pass a length (end, or token_idx) of at most {held + tokens}."
+                f"KV cache layer {layer} holds {held} tokens, so {tokens} more cannot end at "
+                f"{end}. Pass a length (end, or token_idx) of at most {held + tokens}."
             )
         return end
 

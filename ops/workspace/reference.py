@@ -16,7 +16,9 @@ def append(block: Tensor, key: Tensor, value: Tensor, end: int, counter: Tensor 
     if counter is None:
         held[:, :, :, end - tokens : end] = new
         return
-    rows = (counter.reshape(()) + torch.arange(-tokens, 0, device=key.device)).clamp(0, capacity - 1)
+    rows = (counter.reshape(()) + torch.arange(-tokens, 0, device=key.device)).clamp(
+        0, capacity - 1
+    )
     held[:, :, :, rows] = torch.where(fits(counter, tokens, capacity), new, held[:, :, :, rows])
 
 

@@ -85,7 +85,9 @@ def take(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tens
     with _lock:
         arena = _arenas.get(key)
         if arena is None:
-            arena = _arenas[key] = _Arena(key if isinstance(key, torch.device) else key.device, stream)
+            arena = _arenas[key] = _Arena(
+                key if isinstance(key, torch.device) else key.device, stream
+            )
         return arena.take(shape, dtype, nbytes)
 
 
