@@ -83,8 +83,8 @@ def check_fused(qkv: Tensor, kv_heads: int, size: int, rotary_dim: int, theta: f
     heads = qkv.size(2) // size - 2 * kv_heads
     if qkv.size(2) % size or heads < 1:
         raise InputError(
-            f"qkv has {qkv.size(2)} features, and its cache has {kv_heads} heads of {size}. It must "
-            f"have (query heads + {2 * kv_heads}) * {size}."
+            f"qkv has {qkv.size(2)} features, and its cache has {kv_heads} heads of {size}. It "
+            f"must have (query heads + {2 * kv_heads}) * {size}."
         )
     if not isinstance(rotary_dim, int) or not 0 <= rotary_dim <= size or rotary_dim % 2:
         raise InputError(
@@ -100,7 +100,11 @@ def checked_positions(positions: Tensor, qkv: Tensor) -> Tensor:
     check_dense("positions", positions)
     batch, tokens, _ = qkv.shape
     fits = positions.shape in ((tokens,), (1, tokens), (batch, tokens))
-    if not fits or positions.dtype not in (torch.int32, torch.int64) or positions.device != qkv.device:
+    if (
+        not fits
+        or positions.dtype not in (torch.int32, torch.int64)
+        or positions.device != qkv.device
+    ):
         raise InputError(
             f"Positions must be int32 or int64 on {qkv.device}, one for each new token: "
             f"[{batch}, {tokens}] or [{tokens}]. These are {_shown(positions)}."

@@ -8,7 +8,9 @@ from torch import Tensor
 from opbuild.ops.workspace.reference import append, fits
 
 
-def rotate(x: Tensor, positions: Tensor, rotary_dim: int, interleaved: bool, theta: float) -> Tensor:
+def rotate(
+    x: Tensor, positions: Tensor, rotary_dim: int, interleaved: bool, theta: float
+) -> Tensor:
     """Turn pair i of each head of `[B, H, S, D]` by `positions[b, s] / theta^(2i / rotary_dim)`."""
     steps = torch.arange(0, rotary_dim, 2, dtype=torch.float64, device=x.device)
     angles = positions[:, None, :, None] * theta ** (-steps / rotary_dim)

@@ -1,0 +1,1 @@
+"""The attention layer, and the steps of a decoder as modules."""
