@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from opbuild.jit.spec import BuildSpec as BuildSpec
     from opbuild.jit.spec import Compiled as Compiled
     from opbuild.jit.spec import Compiler as Compiler
+    from opbuild.models.optimization import optimization_report as optimization_report
+    from opbuild.models.optimization import optimize as optimize
+    from opbuild.models.optimization import restore as restore
     from opbuild.models.transformers_attention import (
         register_transformers as register_transformers,
     )
@@ -46,7 +49,10 @@ _NAMES = {
     "load_inline": "opbuild.inline",
     "load_op": "opbuild.discovery",
     "models": "opbuild.models",
+    "optimization_report": "opbuild.models.optimization",
+    "optimize": "opbuild.models.optimization",
     "register_transformers": "opbuild.models.transformers_attention",
+    "restore": "opbuild.models.optimization",
     "set_accelerator": "opbuild.discovery",
     "testing": "opbuild.testing",
 }

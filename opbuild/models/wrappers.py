@@ -74,7 +74,11 @@ class GraphedModel(torch.nn.Module):
             return _own(self, name)
         model = _own(self, "wrapped")
         value = getattr(model, name)
-        if type(value) is not types.MethodType or value.__self__ is not model:
+        if (
+            type(value) is not types.MethodType
+            or value.__self__ is not model
+            or name in vars(model)
+        ):
             return value
 
         @functools.wraps(value)
@@ -115,13 +119,20 @@ class GraphedModel(torch.nn.Module):
         runner = self._runners[method]
         return (runner if self.enable_cuda_graph else runner._function)(*args, **kwargs)
 
+    def _override(self, name: str) -> Any:
+        model = self.wrapped
+        method = vars(model).get(name)
+        # Removing a hook leaves the class's own method behind on the instance.
+        stock = method is None or method == types.MethodType(getattr(type(model), name), model)
+        return None if stock else method
+
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run("forward", *args, **kwargs)
 
     @property
     def forward(self) -> Any:  # type: ignore[override]
         """The graphed forward pass, unless a hook such as accelerate's has taken its place."""
-        return vars(self.wrapped).get("forward") or self._forward
+        return self._override("forward") or self._forward
 
     @property
     def graph_stats(self) -> dict[str, GraphStats]:
@@ -151,12 +162,12 @@ class GraphedVAE(GraphedModel):
     @property
     def encode(self) -> Callable[..., Any]:
         """The model's `encode`. Its distribution samples eagerly, so a generator is honoured."""
-        return vars(self.wrapped).get("encode") or self._encode
+        return self._override("encode") or self._encode
 
     @property
     def decode(self) -> Callable[..., Any]:
         """The model's `decode`. The latents come first, or by the name `x` or `z`."""
-        return vars(self.wrapped).get("decode") or self._decode
+        return self._override("decode") or self._decode
 
     def _encode(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run("encode", *args, **kwargs)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import opbuild
+from opbuild.models.fused import forward
 from tests.models.replaying import ReplayingAccelerator
 
 
@@ -15,6 +16,11 @@ def graph_device(request, monkeypatch):
         accelerator = ReplayingAccelerator()
         # transformers asks this before it reads a mask on the host.
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", accelerator.is_capturing)
+        # A real capture is no dispatch mode, so the fused blocks must not step aside for this one.
+        observed = forward._observed
+        monkeypatch.setattr(
+            forward, "_observed", lambda: not accelerator.is_capturing() and observed()
+        )
         opbuild.set_accelerator(accelerator)
     else:
         # TF32 would blur the comparisons between different kernels.

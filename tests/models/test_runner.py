@@ -354,5 +354,5 @@ def test_it_traces_under_torch_compile(graph_device):
 
 @pytest.mark.parametrize("arguments", [{"function": 3}, {"function": abs, "max_graphs": 0}])
 def test_bad_settings_are_refused_by_name(arguments):
-    with pytest.raises(InputError, match="got (int|0)"):
+    with pytest.raises(InputError, match=r"got (int|0)"):
         GraphRunner(**arguments)

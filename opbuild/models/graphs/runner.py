@@ -195,7 +195,7 @@ class GraphRunner(Caller):
         return _Call(key, outline, tensors, device, accelerator)
 
     def _run_graph(self, call: _Call) -> tuple[bool, Any]:
-        """Return True and the result; or False and, if the call may be captured later, the state."""
+        """Return True and the result, or False and the snapshot if a capture may follow."""
         snapshot = self._snapshot
         if snapshot is None or not snapshot.memory_holds():
             snapshot = self._rescan()
@@ -286,7 +286,7 @@ class GraphRunner(Caller):
         self._lanes.add(lane)
         self._recordings.pop((state, call.key), None)
         if len(self._recordings) >= self._max_graphs:
-            self._drop(next(iter(self._recordings)))
+            self._drop([next(iter(self._recordings))])
         recording = Recording(lane)
         _thread.recording = True
         try:
@@ -304,12 +304,12 @@ class GraphRunner(Caller):
             self._captures += 1
         return result
 
-    def _drop(self, entry: tuple[State, Hashable]) -> None:
-        recording = self._recordings.pop(entry)
-        recording.close()
-        entry[0].forget(entry[1])
-        if recording.replays < _PAYOFF_REPLAYS:
+    def _drop(self, entries: list[tuple[State, Hashable]]) -> None:
+        if entries and all(self._recordings[entry].replays < _PAYOFF_REPLAYS for entry in entries):
             self._wasted = min(self._wasted + 1, _MAX_PATIENCE)
+        for state, key in entries:
+            self._recordings.pop((state, key)).close()
+            state.forget(key)
 
     def _rescan(self) -> Snapshot:
         # The old snapshot may be the last holder of weights that have been removed.
@@ -329,8 +329,7 @@ class GraphRunner(Caller):
         """Drop what belongs to states that cannot come back."""
         if self._snapshot is not None and self._snapshot.state.dead:
             self._snapshot = None
-        for entry in [entry for entry in self._recordings if entry[0].dead]:
-            self._drop(entry)
+        self._drop([entry for entry in self._recordings if entry[0].dead])
         for tokens in [tokens for tokens, state in self._states.items() if state.dead]:
             del self._states[tokens]
 

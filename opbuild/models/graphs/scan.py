@@ -29,7 +29,7 @@ _LIBRARIES = frozenset(
 _OPAQUE = (
     *("opbuild.ops", "opbuild.builder", "opbuild.jit", "opbuild.accelerator"),
     *("torch._dynamo", "torch._ops", "torch._library", "torch.distributed"),
-    *("triton", "logging", "threading", "typing"),
+    *("opbuild.models.fused.fusion", "triton", "logging", "threading", "typing"),
 )
 _SCALARS = CONSTANTS | {float}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -134,6 +134,9 @@ class Scan:
         self.tokens.append(kind)
         if issubclass(kind, dict):
             self._dict(value)
+            if kind.__module__ not in ("builtins", "collections"):
+                # diffusers reads its configs through attributes, and sets some that way too.
+                self._object(value)
         elif issubclass(kind, torch.Tensor):
             self._tensor(value)
         elif issubclass(kind, list | tuple | set | frozenset | deque):

@@ -62,8 +62,9 @@ def _outline(value: Any, tensors: dict[int, tuple[int, torch.Tensor]]) -> Outlin
     name = f"{kind.__module__}.{kind.__qualname__}"
     if (dataclasses.is_dataclass(kind) or name in _PLAIN_DATA) and hasattr(value, "__dict__"):
         # The output classes of diffusers and transformers are dataclasses and dicts at once.
-        items = dict(value.items()) if isinstance(value, dict) else {}
-        return _RECORD, kind, _outline(vars(value), tensors), _outline(items, tensors)
+        fields, items = vars(value), value if isinstance(value, dict) else {}
+        if all(key in fields and fields[key] is item for key, item in items.items()):
+            return _RECORD, kind, _outline(fields, tensors), tuple(items)
     raise NotCapturableError(f"a {name}, whose contents cannot be followed")
 
 
@@ -86,6 +87,6 @@ def rebuild(outline: Outline, tensors: Sequence[torch.Tensor]) -> Any:
     record = kind.__new__(kind)
     vars(record).update(contents)
     base: Any = OrderedDict if isinstance(record, OrderedDict) else dict
-    for key, item in rebuild(outline[3], tensors).items():
-        base.__setitem__(record, key, item)
+    for key in outline[3]:
+        base.__setitem__(record, key, contents[key])
     return record
