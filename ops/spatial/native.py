@@ -82,6 +82,8 @@ class NativeKernels(ReferenceKernels):
 
 def shift_rows(shift: Tensor | None) -> Tensor | None:
     """A group norm's shift with aligned rows. It is often some columns of a wider matrix."""
-    if shift is None or (shift.stride(1) == 1 and not (shift.data_ptr() | 2 * shift.stride(0)) % 16):
+    if shift is None or (
+        shift.stride(1) == 1 and not (shift.data_ptr() | 2 * shift.stride(0)) % 16
+    ):
         return shift
     return rows(shift)

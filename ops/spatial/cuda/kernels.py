@@ -56,7 +56,7 @@ def plan_norm(
         return None
 
     def cut(least_bytes: int) -> tuple[int, int, float]:
-        """Groups in a slab, slabs in all, and packs for each thread if a block took a whole slab."""
+        """Groups in a slab, slabs in all, and packs a thread if one block took a whole slab."""
         count = next((n for n in slabs if n * size * element_size >= least_bytes), slabs[-1])
         return count, images * groups // count, pixels / (_THREADS // (count * size // pack))
 
@@ -94,7 +94,14 @@ class CudaKernels(NativeKernels):
         sums = None
         if plan.two_passes:
             sums = x.new_empty((images, groups, plan.chunks, 2), dtype=torch.float32)
-        inputs = image(x), image(skip), rows(weight), rows(bias), rows(input_bias), shift_rows(shift)
+        inputs = (
+            image(x),
+            image(skip),
+            rows(weight),
+            rows(bias),
+            rows(input_bias),
+            shift_rows(shift),
+        )
         library.group_norm(*inputs, out, groups, eps, silu, *plan[:3], sums)
         return out
 

@@ -7,6 +7,13 @@
 #include <cuda_runtime.h>
 #include <opbuild/op.h>
 
+#ifndef SPATIAL_EARLY
+#define SPATIAL_EARLY 0
+#endif
+#ifndef SPATIAL_PREFETCH
+#define SPATIAL_PREFETCH 4
+#endif
+
 namespace spatial {
 
 __device__ inline void await_inputs() {

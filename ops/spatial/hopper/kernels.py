@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -27,19 +28,20 @@ def _steps(channels: int) -> int:
     return -(-channels // DEPTH)
 
 
+@cache
+def _is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0)
+
+
 class HopperKernels(CudaKernels):
-    def __init__(
-        self,
-        build: Callable[..., Any],
-        build_products: Callable[..., Any],
-        is_hopper: Callable[[torch.device], bool],
-    ) -> None:
+    """On any other GPU, and in float32, it behaves as its base class does."""
+
+    def __init__(self, build: Callable[..., Any], build_products: Callable[..., Any]) -> None:
         super().__init__(build)
         self.products = Libraries(build_products)
-        self._is_hopper = is_hopper
 
     def _serves(self, dtype: torch.dtype, device: torch.device) -> bool:
-        return dtype != torch.float32 and self._is_hopper(device)
+        return dtype != torch.float32 and _is_hopper(device)
 
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
         products = self.products.jobs(dtype) if self._serves(dtype, device) else []
@@ -170,7 +172,9 @@ class HopperKernels(CudaKernels):
         chosen = plan(problem, processors)
         table = array("q")
         for weight, bias in layers:
-            table.extend((weight.data_ptr(), 0 if bias is None else bias.data_ptr(), weight.size(0)))
+            table.extend(
+                (weight.data_ptr(), 0 if bias is None else bias.data_ptr(), weight.size(0))
+            )
         second: tuple[Tensor | None, ...] = (None,) * 4
         if shortcut is not None:
             head, weight, bias, tail = shortcut

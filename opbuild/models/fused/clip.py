@@ -1,0 +1,53 @@
+"""Fused `forward`s of transformers' CLIP layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from opbuild.models.fused import layers
+from opbuild.models.fused.forward import is_stock
+from opbuild.models.fused.layers import Module
+from opbuild.models.fused.ops import are_plain, attend, build_in_parallel
+
+# These two take the same masks and return no attention weights.
+_IMPLEMENTATIONS = ("sdpa", "opbuild")
+# transformers hands a model's keyword arguments down to its attention, which ignores these.
+_IGNORED = {"output_hidden_states", "output_attentions", "return_dict", "use_cache"}
+
+
+def attention(
+    block: Module, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    causal = kwargs.pop("is_causal", None)
+    if (
+        args
+        or kwargs.keys() - _IGNORED
+        or kwargs.get("output_attentions")
+        or block.config._attn_implementation not in _IMPLEMENTATIONS
+        or (block.training and block.dropout > 0)
+        or not are_plain(hidden_states)
+        or hidden_states.dim() != 3
+    ):
+        return NotImplemented
+    # A mask, if there is one, already holds the causal triangle.
+    causal = attention_mask is None and bool(block.is_causal if causal is None else causal)
+    q, k, v = layers.linears((block.q_proj, block.k_proj, block.v_proj), hidden_states)
+    out = attend(q, k, v, q.size(-1) // block.head_dim, attention_mask, causal, block.scale)
+    return layers.linear(block.out_proj, out), None
+
+
+def encoder_layer(
+    layer: Module, hidden_states: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if args:
+        return NotImplemented
+    build_in_parallel(layer, hidden_states)
+    normed = layers.layer_norm(layer.layer_norm1, hidden_states)
+    change, _ = layer.self_attn(hidden_states=normed, attention_mask=attention_mask, **kwargs)
+    x, normed = layers.add_layer_norm(layer.layer_norm2, change, hidden_states)
+    mlp = layer.mlp
+    if not is_stock(mlp, "transformers.CLIPMLP"):
+        return x + mlp(normed)
+    return layers.linear(mlp.fc2, layers.activated_linear(mlp.fc1, mlp.activation_fn, normed), x)

@@ -1,0 +1,233 @@
+"""Fused `forward`s of diffusers' resnets, resamplers, up blocks, VAE halves and time embeddings.
+
+Each takes its module and then the stock method's arguments, and returns NotImplemented, before
+doing anything, if the stock method must run.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbuild.models.fused import layers
+from opbuild.models.fused.batching import time_projection
+from opbuild.models.fused.forward import is_stock
+from opbuild.models.fused.layers import Module
+from opbuild.models.fused.ops import build_in_parallel, spatial_op
+
+
+def resnet_objection(block: Module) -> str | None:
+    if block.upsample is not None or block.downsample is not None:
+        return "it resamples inside the block"
+    plain = ("default", "group") if block.time_emb_proj is None else ("default",)
+    if block.time_embedding_norm not in plain:
+        return f"its time embedding is applied by {block.time_embedding_norm!r}"
+    if layers.activation_name(block.nonlinearity) != "silu":
+        return "its activation is not a plain SiLU"
+    return None
+
+
+def resnet(block: Module, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or not _resnet_fits(block, temb):
+        return NotImplemented
+    return _resnet(block, input_tensor, None, temb)
+
+
+def _resnet_fits(block: Module, temb: Any) -> bool:
+    projects = block.time_emb_proj is not None
+    return projects == (temb is not None) and not resnet_objection(block)
+
+
+def _resnet(block: Module, x: Tensor, skip: Tensor | None, temb: Tensor | None) -> Tensor:
+    """The block on `cat([x, skip], 1)`, which is never made if all layers are stock."""
+    norm, shortcut = block.norm1, block.conv_shortcut
+    op = None if skip is None else layers.group_norm_op(norm, x, skip)
+    if op and shortcut is not None:
+        affine = norm.num_groups, norm.weight, norm.bias, norm.eps
+        hidden = op.group_norm(x, *affine, skip=skip, silu=True)
+    else:
+        x, skip = _join(x, skip), None
+        hidden = layers.group_norm(norm, x, block.nonlinearity)
+    hidden = _first_conv_and_norm(block, hidden, temb)
+    if not layers.is_inactive(block.dropout):
+        hidden = block.dropout(hidden)
+
+    conv = block.conv2
+    if shortcut is None:
+        out = layers.conv(conv, hidden, x)
+    elif (
+        (op := layers.conv_op(conv, hidden, x, skip))
+        and layers.conv_op(shortcut, x)
+        and (*shortcut.weight.shape[2:], shortcut.stride[0], shortcut.padding[0]) == (1, 1, 1, 0)
+    ):
+        second = op.Shortcut(x, shortcut.weight, shortcut.bias, skip)
+        stride, padding = conv.stride[0], conv.padding[0]
+        out = op.conv2d(
+            hidden, conv.weight, conv.bias, stride=stride, padding=padding, shortcut=second
+        )
+    else:
+        out = layers.conv(conv, hidden, layers.conv(shortcut, _join(x, skip)))
+    return out if block.output_scale_factor == 1 else out / block.output_scale_factor
+
+
+def _join(x: Tensor, skip: Tensor | None) -> Tensor:
+    return x if skip is None else torch.cat([x, skip], dim=1)
+
+
+def _first_conv_and_norm(block: Module, x: Tensor, temb: Tensor | None) -> Tensor:
+    """The convolution's bias and the time embedding are added by the norm, as it reads."""
+    conv, norm, bias = block.conv1, block.norm2, None
+    if (op := layers.conv_op(conv, x)) and layers.group_norm_op(norm, x):
+        x, bias = (
+            op.conv2d(x, conv.weight, stride=conv.stride[0], padding=conv.padding[0]),
+            conv.bias,
+        )
+    else:
+        x = layers.conv(conv, x)
+    shift = None if temb is None else time_projection(block, temb)
+    op = layers.group_norm_op(norm, x, shift)
+    if op and (shift is None or shift.size(0) in (1, x.size(0))):
+        affine = norm.num_groups, norm.weight, norm.bias, norm.eps
+        return op.group_norm(x, *affine, input_bias=bias, shift=shift, silu=True)
+    for added in (bias, shift):
+        x = x if added is None else x + added[..., None, None]
+    return layers.group_norm(norm, x, block.nonlinearity)
+
+
+def _resnet_on_both(block: Module, x: Tensor, skip: Tensor, temb: Any) -> Tensor:
+    fused = getattr(block.__dict__.get("forward"), "fused", None) is resnet
+    if fused and is_stock(block, "diffusers.ResnetBlock2D") and _resnet_fits(block, temb):
+        return _resnet(block, x, skip, temb)
+    out: Tensor = block(_join(x, skip), temb)
+    return out
+
+
+def _uses_freeu(block: Module) -> bool:
+    return all(getattr(block, name, None) for name in ("s1", "s2", "b1", "b2"))
+
+
+def up_block(
+    block: Module,
+    hidden_states: Tensor,
+    res_hidden_states_tuple: tuple[Tensor, ...],
+    temb: Any = None,
+    upsample_size: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if args or kwargs or _uses_freeu(block):
+        return NotImplemented
+    for index, layer in enumerate(block.resnets):
+        skip = res_hidden_states_tuple[-1 - index]
+        hidden_states = _resnet_on_both(layer, hidden_states, skip, temb)
+    for upsampler in block.upsamplers or ():
+        hidden_states = upsampler(hidden_states, upsample_size)
+    return hidden_states
+
+
+def cross_attention_up_block(
+    block: Module,
+    hidden_states: Tensor,
+    res_hidden_states_tuple: tuple[Tensor, ...],
+    temb: Any = None,
+    encoder_hidden_states: Any = None,
+    cross_attention_kwargs: Any = None,
+    upsample_size: Any = None,
+    attention_mask: Any = None,
+    encoder_attention_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if args or kwargs or _uses_freeu(block):
+        return NotImplemented
+    for index, (layer, transformer) in enumerate(
+        zip(block.resnets, block.attentions, strict=False)
+    ):
+        hidden_states = transformer(
+            _resnet_on_both(layer, hidden_states, res_hidden_states_tuple[-1 - index], temb),
+            encoder_hidden_states=encoder_hidden_states,
+            cross_attention_kwargs=cross_attention_kwargs,
+            attention_mask=attention_mask,
+            encoder_attention_mask=encoder_attention_mask,
+            return_dict=False,
+        )[0]
+    for upsampler in block.upsamplers or ():
+        hidden_states = upsampler(hidden_states, upsample_size)
+    return hidden_states
+
+
+def resampler_objection(block: Module) -> str | None:
+    if block.norm is not None:
+        return "it has a norm"
+    if not block.use_conv or getattr(block, "use_conv_transpose", False):
+        return "it has no plain convolution"
+    return None if getattr(block, "interpolate", True) else "it does not interpolate"
+
+
+def upsample(
+    block: Module, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    op = spatial_op(hidden_states)
+    if args or kwargs or op is None or hidden_states.dim() != 4 or resampler_objection(block):
+        return NotImplemented
+    conv = block.conv if block.name == "conv" else block.Conv2d_0
+    doubled = 2 * hidden_states.size(2), 2 * hidden_states.size(3)
+    if output_size is None or tuple(output_size) == doubled:
+        return layers.conv(conv, hidden_states, upsample=True)
+    return layers.conv(conv, op.upsample_nearest(hidden_states, tuple(output_size)))
+
+
+def downsample(block: Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or resampler_objection(block):
+        return NotImplemented
+    return layers.conv(block.conv, hidden_states, pad_end=block.padding == 0)
+
+
+def _last_layers(half: Module, x: Tensor) -> Tensor:
+    x = layers.group_norm(half.conv_norm_out, x, half.conv_act)
+    return layers.conv(half.conv_out, x).contiguous()
+
+
+def decoder(
+    half: Module, sample: Tensor, latent_embeds: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if args or kwargs or latent_embeds is not None:
+        return NotImplemented
+    build_in_parallel(half, sample)
+    sample = half.mid_block(layers.conv(half.conv_in, sample), None)
+    for block in half.up_blocks:
+        sample = block(sample, None)
+    return _last_layers(half, sample)
+
+
+def encoder(half: Module, sample: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs:
+        return NotImplemented
+    build_in_parallel(half, sample)
+    sample = layers.conv(half.conv_in, sample)
+    for block in half.down_blocks:
+        sample = block(sample)
+    return _last_layers(half, half.mid_block(sample))
+
+
+def timesteps(layer: Module, timesteps: Tensor, *args: Any, **kwargs: Any) -> Any:
+    width, shift = layer.num_channels, layer.downscale_freq_shift
+    if args or kwargs or timesteps.dim() != 1 or width % 2 or width // 2 == shift:
+        return NotImplemented
+    op = spatial_op(timesteps := timesteps.float())
+    if op is None:
+        return NotImplemented
+    first = layer.flip_sin_to_cos
+    return op.timestep_embedding(timesteps, width, cos_first=first, shift=shift, scale=layer.scale)
+
+
+def time_embedding(
+    block: Module, sample: Tensor, condition: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if args or kwargs or block.act is None or block.post_act is not None:
+        return NotImplemented
+    if condition is not None:
+        sample = sample + block.cond_proj(condition)
+    return layers.linear(block.linear_2, layers.activated_linear(block.linear_1, block.act, sample))

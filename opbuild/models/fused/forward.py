@@ -1,0 +1,117 @@
+"""The object that stands in for one module's `forward`, and the tests of what is still stock."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+_LIBRARIES = ("diffusers", "transformers", "torch")
+
+
+def stock_name(cls: type, method: str = "forward") -> str | None:
+    """Such as "diffusers.GEGLU". None for a subclass from elsewhere, or a patched class."""
+    library = cls.__module__.partition(".")[0]
+    home = getattr(getattr(cls, method, None), "__globals__", {}).get("__name__", "")
+    # transformers wraps some methods with its own decorators; containers inherit torch's.
+    if library not in _LIBRARIES or home.partition(".")[0] not in (library, "torch"):
+        return None
+    return f"{library}.{cls.__name__}"
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's code, or our stand-in for it, and no other."""
+    forward = module.__dict__.get("forward")
+    return (
+        not module._forward_hooks
+        and not module._forward_pre_hooks
+        and (
+            forward is None
+            or type(forward) is FusedForward
+            # Removing an offload hook leaves the class's own method behind.
+            or getattr(forward, "__func__", None) is type(module).forward
+        )
+    )
+
+
+def is_stock(module: nn.Module | None, *names: str) -> bool:
+    """Whether fused code may do this module's work without calling it."""
+    return module is not None and stock_name(type(module)) in names and is_untouched(module)
+
+
+def _observed() -> bool:
+    """Whether something watches or rewrites the calls that a block would make."""
+    return bool(
+        torch._C._is_any_autocast_enabled()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+    )
+
+
+def _needs_gradients(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(value, Tensor) and value.requires_grad
+        for value in chain(args, kwargs.values(), module.parameters())
+    )
+
+
+class FusedForward:
+    """Calls `fused(module, ...)`, or the class's `forward` when that returns NotImplemented.
+
+    A copied or unpickled model gets stand-ins for its own modules. The reference is weak so that
+    deleting a model frees its memory at once, as it does for a stock one.
+    """
+
+    def __init__(
+        self, module: nn.Module, fused: Callable[..., Any], name: str, keeps_layout: bool
+    ) -> None:
+        self.module = weakref.ref(module)
+        self.fused: Callable[..., Any] | None = fused
+        """None after an undo, for the sake of a hook that still holds this object."""
+        self.name = name
+        self.keeps_layout = keeps_layout
+        """Whether unknown code reads the result, and so must not meet a channels-last one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FusedForward, (self.module(), self.fused, self.name, self.keeps_layout)
+
+    @property
+    def __wrapped__(self) -> Any:
+        """The stock method, which also gives `inspect.signature` its answer."""
+        module = self.module()
+        return type(module).forward.__get__(module)  # type: ignore[union-attr]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if module is None:
+            raise ReferenceError("The module that this forward belongs to has been deleted.")
+        result = NotImplemented
+        if (
+            not torch.compiler.is_compiling()
+            and self.fused is not None
+            and stock_name(type(module)) == self.name
+            and not _observed()
+            and not _needs_gradients(module, args, kwargs)
+        ):
+            result = self.fused(module, *args, **kwargs)
+        if result is NotImplemented:
+            result = type(module).forward(module, *args, **kwargs)
+        return _row_major(result) if self.keeps_layout else result
+
+
+def _row_major(result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return result.contiguous()
+    if type(result) is tuple:
+        return tuple(map(_row_major, result))
+    if isinstance(getattr(result, "sample", None), Tensor):
+        result.sample = result.sample.contiguous()
+    return result

@@ -1,0 +1,165 @@
+"""Runs a few neighbouring layers as one kernel if they are stock, and else calls them.
+
+Every function here reads the layer's parameters afresh and keeps nothing. So a LoRA wrapper, a
+hook or an offloaded weight costs the fusion of that one layer, and new values simply take effect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opbuild.models.fused.forward import is_stock, is_untouched, stock_name
+from opbuild.models.fused.ops import spatial_op
+
+if TYPE_CHECKING:
+    from opbuild.ops.spatial import SpatialInference
+
+Module = Any  # torch types a module's attributes as `Tensor | Module`, which fits none of these.
+
+_ACTIVATIONS = {
+    "torch.SiLU": "silu",
+    "transformers.SiLUActivation": "silu",
+    "transformers.QuickGELUActivation": "quick_gelu",
+    "transformers.GELUActivation": "gelu",
+}
+
+
+def activation_name(module: Module) -> str | None:
+    """What the spatial op calls this activation, if it has it."""
+    name = _ACTIVATIONS.get(stock_name(type(module)) or "")
+    return name if name and is_untouched(module) else None
+
+
+def is_inactive(dropout: Module) -> bool:
+    return is_stock(dropout, "torch.Dropout") and not (dropout.training and dropout.p > 0)
+
+
+def linear_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
+    if not is_stock(layer, "torch.Linear"):
+        return None
+    return spatial_op(x, layer.weight, layer.bias, *others)
+
+
+def conv_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
+    return _plain_conv_op(layer, x, *others) if is_stock(layer, "torch.Conv2d") else None
+
+
+def _plain_conv_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
+    if (
+        layer.groups != 1
+        or tuple(layer.dilation) != (1, 1)
+        or layer.stride[0] != layer.stride[1]
+        or isinstance(layer.padding, str)
+        or layer.padding[0] != layer.padding[1]
+        # The two usual ways to ask for seamless tiles.
+        or layer.padding_mode != "zeros"
+        or "_conv_forward" in layer.__dict__
+        or stock_name(type(layer), "_conv_forward") is None
+    ):
+        return None
+    op = spatial_op(x, layer.weight, layer.bias, *others)
+    return op if op is not None and x.dim() == 4 else None
+
+
+def group_norm_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
+    if not is_stock(layer, "torch.GroupNorm"):
+        return None
+    op = spatial_op(x, layer.weight, layer.bias, *others)
+    return op if op is not None and x.dim() == 4 else None
+
+
+def _layer_norm_op(layer: Module, x: Tensor, *others: Tensor) -> SpatialInference | None:
+    if not is_stock(layer, "torch.LayerNorm") or tuple(layer.normalized_shape) != x.shape[-1:]:
+        return None
+    return spatial_op(x, layer.weight, layer.bias, *others)
+
+
+def linear(layer: Module, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    op = linear_op(layer, x, residual)
+    if op and (residual is None or residual.shape == (*x.shape[:-1], layer.weight.size(0))):
+        return op.linear(x, layer.weight, layer.bias, residual=residual)
+    out: Tensor = layer(x)
+    return out if residual is None else out + residual
+
+
+def activated_linear(layer: Module, activation: Module, x: Tensor) -> Tensor:
+    op, name = linear_op(layer, x), activation_name(activation)
+    if op and name:
+        return op.linear(x, layer.weight, layer.bias, activation=name)
+    out: Tensor = activation(linear(layer, x))
+    return out
+
+
+def linears(layers: Sequence[Module], x: Tensor) -> list[Tensor]:
+    ops = [linear_op(layer, x) for layer in layers]
+    if ops[0] and all(ops):
+        return ops[0].linears(x, [each.weight for each in layers], [each.bias for each in layers])
+    return [linear(layer, x) for layer in layers]
+
+
+def conv(
+    layer: Module,
+    x: Tensor,
+    residual: Tensor | None = None,
+    *,
+    upsample: bool = False,
+    pad_end: bool = False,
+) -> Tensor:
+    """`upsample` first doubles the image; `pad_end` adds a last row and column of zeros."""
+    if op := conv_op(layer, x, residual):
+        padding = layer.padding[0], layer.padding[0] + pad_end
+        return op.conv2d(
+            *(x, layer.weight, layer.bias),
+            stride=layer.stride[0],
+            padding=padding,
+            upsample=upsample,
+            residual=residual,
+        )
+    x = F.interpolate(x, scale_factor=2.0, mode="nearest") if upsample else x
+    out: Tensor = layer(F.pad(x, (0, 1, 0, 1)) if pad_end else x)
+    return out if residual is None else residual + out
+
+
+def group_norm(layer: Module, x: Tensor, activation: Module = None) -> Tensor:
+    silu = False
+    if op := group_norm_op(layer, x):
+        silu = activation is not None and activation_name(activation) == "silu"
+        x = op.group_norm(x, layer.num_groups, layer.weight, layer.bias, layer.eps, silu=silu)
+    else:
+        x = layer(x)
+    return x if activation is None or silu else activation(x)
+
+
+def layer_norm(layer: Module, x: Tensor) -> Tensor:
+    op = _layer_norm_op(layer, x)
+    return op.layer_norm(x, layer.weight, layer.bias, layer.eps) if op else layer(x)
+
+
+def add_layer_norm(layer: Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    op = _layer_norm_op(layer, x, residual)
+    if op and x.shape == residual.shape:
+        return op.add_layer_norm(x, residual, layer.weight, layer.bias, layer.eps)
+    total = torch.add(x, residual)
+    return total, layer(total)
+
+
+def lone_conv(layer: Module, input: Tensor) -> Any:
+    """The `forward` of a convolution that belongs to no fused block."""
+    op = _plain_conv_op(layer, input)
+    if op is None:
+        return NotImplemented
+    stride, padding = layer.stride[0], layer.padding[0]
+    return op.conv2d(input, layer.weight, layer.bias, stride=stride, padding=padding)
+
+
+def lone_group_norm(layer: Module, input: Tensor) -> Any:
+    """The `forward` of a group norm that belongs to no fused block."""
+    op = spatial_op(input, layer.weight, layer.bias)
+    if op is None or input.dim() != 4:
+        return NotImplemented
+    return op.group_norm(input, layer.num_groups, layer.weight, layer.bias, layer.eps)

@@ -1,0 +1,135 @@
+"""Finds the ops for a tensor's device and dtype, and says once when there are none."""
+
+from __future__ import annotations
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opbuild.discovery import get_accelerator, load_op
+from opbuild.errors import OpBuildError
+from opbuild.models.fused.forward import stock_name
+
+if TYPE_CHECKING:
+    from opbuild.accelerator import Accelerator
+    from opbuild.ops.attention import Attention
+    from opbuild.ops.spatial import SpatialInference
+
+_log = logging.getLogger("opbuild.models.fused")
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_MAX_HEAD_SIZE = 512
+
+_built: set[tuple[torch.device, torch.dtype]] = set()
+
+
+def are_plain(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether these are ordinary tensors of one dtype and device, which need no gradient."""
+    if type(x) not in _PLAIN or x.dtype not in _DTYPES:
+        return False
+    dtype, device, grad = x.dtype, x.device, torch.is_grad_enabled()
+    for tensor in (x, *others):
+        if tensor is not None and (
+            type(tensor) not in _PLAIN
+            or tensor.dtype != dtype
+            or tensor.device != device
+            or tensor.layout != torch.strided
+            or (grad and tensor.requires_grad)
+        ):
+            return False
+    return True
+
+
+def spatial_op(x: Tensor, *others: Tensor | None) -> SpatialInference | None:
+    """The op that can take these tensors, or None if the stock layers must."""
+    if not are_plain(x, *others):
+        return None
+    accelerator = _accelerator(x.device)
+    return None if accelerator is None else _spatial(accelerator, x.device, x.dtype)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """Attention on `[batch, length, heads * head size]`."""
+    q, k, v = (t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))
+    fits = (
+        are_plain(q, k, v)
+        and q.size(-1) <= _MAX_HEAD_SIZE
+        and (mask is None or mask.dtype == torch.bool or are_plain(q, mask))
+        # Some libraries install their attention by replacing this function.
+        and F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+    )
+    accelerator = _accelerator(q.device) if fits else None
+    op = None if accelerator is None else _attention(accelerator, q.device)
+    if op is None:
+        out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale)
+    else:
+        out = op.attention(q, k, v, mask, causal, scale)
+    return out.transpose(1, 2).flatten(2)
+
+
+def build_in_parallel(model: Any, x: object) -> None:
+    """Before the first call in x's dtype, build at once what it would build one by one."""
+    if not isinstance(x, Tensor) or not are_plain(x) or (x.device, x.dtype) in _built:
+        return
+    _built.add((x.device, x.dtype))
+    accelerator = _accelerator(x.device)
+    if accelerator is None:
+        return
+    sizes = {
+        module.head_dim if hasattr(module, "head_dim") else module.inner_dim // module.heads
+        for module in model.modules()
+        if stock_name(type(module)) in ("diffusers.Attention", "transformers.CLIPAttention")
+    }
+    with ThreadPoolExecutor() as pool:
+        pool.submit(_spatial, accelerator, x.device, x.dtype)
+        if op := _attention(accelerator, x.device):
+            # A build that fails here fails again, and is reported, in the call that needs it.
+            for job in (job for size in sizes for job in op.build_jobs(size, x.dtype, x.device)):
+                pool.submit(job)
+
+
+def _accelerator(device: torch.device) -> Accelerator | None:
+    try:
+        return None if device.type == "meta" else get_accelerator(device)
+    except OpBuildError:
+        return None
+
+
+@cache
+def _spatial(
+    accelerator: Accelerator, device: torch.device, dtype: torch.dtype
+) -> SpatialInference | None:
+    try:
+        op: SpatialInference = load_op("spatial_inference", device=device)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda job: job(), op.build_jobs(dtype, device)))
+        # A build for other GPUs loads, and fails only when it runs.
+        op.layer_norm(torch.zeros(1, 8, dtype=dtype, device=device))
+    except OpBuildError as error:
+        _log.warning("The stock layers will run on %s in %s, because: %s", device, dtype, error)
+        return None
+    return None if op.backend == "portable" else op  # That one is no faster than stock.
+
+
+@cache
+def _attention(accelerator: Accelerator, device: torch.device) -> Attention | None:
+    try:
+        op: Attention = load_op("attention", device=device)
+    except OpBuildError as error:
+        _log.warning("torch's attention will run on %s, because: %s", device, error)
+        return None
+    return None if op.backend == "portable" else op

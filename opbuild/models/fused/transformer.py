@@ -1,0 +1,194 @@
+"""Fused `forward`s of diffusers' attention, feed-forward and transformer blocks.
+
+The attention processor stays the user's choice: diffusers tests its exact class in several places,
+so one of ours would change what those methods do. Attention is fused while it is the default one.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+from opbuild.models.fused import layers
+from opbuild.models.fused.batching import has_stock_processor, keys_and_values
+from opbuild.models.fused.forward import is_stock
+from opbuild.models.fused.layers import Module
+from opbuild.models.fused.ops import are_plain, attend, spatial_op
+
+
+def _tokens(image: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def _image(tokens: Tensor, like: Tensor) -> Tensor:
+    return tokens.unflatten(1, like.shape[2:]).permute(0, 3, 1, 2)
+
+
+def attention_objection(block: Module) -> str | None:
+    extras = ("spatial_norm", "norm_cross", "norm_q", "norm_k", "add_k_proj")
+    if found := [name for name in extras if getattr(block, name, None) is not None]:
+        return f"it has {' and '.join(found)}"
+    if block.to_k is None or block.to_out is None:
+        return "it lacks some of the four projections"
+    return None
+
+
+def attention(
+    block: Module,
+    hidden_states: Tensor,
+    encoder_hidden_states: Any = None,
+    attention_mask: Any = None,
+    **kwargs: Any,
+) -> Any:
+    x, prompt, mask = hidden_states, encoder_hidden_states, attention_mask
+    if (
+        kwargs.keys() - {"temb"}  # Only a spatial norm reads that one.
+        or not has_stock_processor(block)
+        or attention_objection(block)
+        or not are_plain(x, prompt)
+        or x.dim() not in ((3, 4) if block.group_norm is None else (4,))
+        or (prompt is not None and (prompt.dim() != 3 or prompt.size(0) != x.size(0)))
+        or not layers.is_inactive(block.to_out[1])
+    ):
+        return NotImplemented
+    is_image, norm = x.dim() == 4, block.group_norm
+    residual = (_tokens(x) if is_image else x) if block.residual_connection else None
+    if norm is not None and layers.group_norm_op(norm, x):
+        x = layers.group_norm(norm, x)
+    elif norm is not None:
+        x = norm(x.flatten(2)).unflatten(2, x.shape[2:])
+    x = _tokens(x) if is_image else x
+
+    if prompt is None:
+        q, k, v = layers.linears((block.to_q, block.to_k, block.to_v), x)
+    else:
+        q, (k, v) = layers.linear(block.to_q, x), keys_and_values(block, prompt)
+    if mask is not None:
+        mask = block.prepare_attention_mask(mask, k.size(1), k.size(0))
+        mask = mask.view(k.size(0), block.heads, -1, mask.size(-1))
+    out = layers.linear(block.to_out[0], attend(q, k, v, block.heads, mask, False, None), residual)
+    out = _image(out, hidden_states) if is_image else out
+    return out if block.rescale_output_factor == 1 else out / block.rescale_output_factor
+
+
+def feed_forward_objection(block: Module) -> str | None:
+    if len(block.net) != 3 or not is_stock(block.net[0], "diffusers.GEGLU"):
+        return "it is not a plain GEGLU, dropout and projection"
+    return None
+
+
+def feed_forward(block: Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or feed_forward_objection(block):
+        return NotImplemented
+    return _feed_forward(block, hidden_states, None)
+
+
+def _feed_forward(block: Module, x: Tensor, residual: Tensor | None) -> Tensor:
+    geglu, dropout, last = block.net
+    if op := layers.linear_op(geglu.proj, x):
+        x = op.linear(x, geglu.proj.weight, geglu.proj.bias, activation="geglu")
+    elif op := spatial_op(x := geglu.proj(x)):
+        x = op.geglu(x)
+    else:
+        value, gate = x.chunk(2, dim=-1)
+        x = value * geglu.gelu(gate)
+    return layers.linear(last, x if layers.is_inactive(dropout) else dropout(x), residual)
+
+
+def transformer_block_objection(block: Module) -> str | None:
+    if block.norm_type != "layer_norm":
+        return f"its norms are {block.norm_type!r}"
+    return None if block.pos_embed is None else "it has position embeddings"
+
+
+def transformer_block(
+    block: Module,
+    hidden_states: Tensor,
+    attention_mask: Any = None,
+    encoder_hidden_states: Any = None,
+    encoder_attention_mask: Any = None,
+    timestep: Any = None,
+    cross_attention_kwargs: Any = None,
+    class_labels: Any = None,
+    added_cond_kwargs: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    x, prompt, extras = hidden_states, encoder_hidden_states, cross_attention_kwargs or {}
+    if (
+        args
+        or kwargs
+        or transformer_block_objection(block)
+        or x.dim() != 3
+        or block._chunk_size is not None
+        or extras.keys() & {"gligen", "scale"}
+    ):
+        return NotImplemented
+    change = block.attn1(
+        layers.layer_norm(block.norm1, x),
+        encoder_hidden_states=prompt if block.only_cross_attention else None,
+        attention_mask=attention_mask,
+        **extras,
+    )
+    if block.attn2 is not None:
+        x, normed = layers.add_layer_norm(block.norm2, change, x)
+        change = block.attn2(
+            normed, encoder_hidden_states=prompt, attention_mask=encoder_attention_mask, **extras
+        )
+    x, normed = layers.add_layer_norm(block.norm3, change, x)
+    if is_stock(block.ff, "diffusers.FeedForward") and not feed_forward_objection(block.ff):
+        return _feed_forward(block.ff, normed, x)
+    return block.ff(normed) + x
+
+
+def spatial_transformer_objection(model: Module) -> str | None:
+    return None if model.is_input_continuous else "its input is patches or token ids"
+
+
+def spatial_transformer(
+    model: Module,
+    hidden_states: Tensor,
+    encoder_hidden_states: Any = None,
+    timestep: Any = None,
+    added_cond_kwargs: Any = None,
+    class_labels: Any = None,
+    cross_attention_kwargs: Any = None,
+    attention_mask: Any = None,
+    encoder_attention_mask: Any = None,
+    return_dict: bool = True,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    image = hidden_states
+    if args or kwargs or spatial_transformer_objection(model):
+        return NotImplemented
+    masks = [
+        ((1 - mask.to(image.dtype)) * -10000.0).unsqueeze(1)
+        if mask is not None and mask.dim() == 2
+        else mask
+        for mask in (attention_mask, encoder_attention_mask)
+    ]
+    x = layers.group_norm(model.norm, image)
+    if model.use_linear_projection:
+        x = layers.linear(model.proj_in, _tokens(x))
+    else:
+        x = _tokens(layers.conv(model.proj_in, x))
+    for block in model.transformer_blocks:
+        x = block(
+            x,
+            attention_mask=masks[0],
+            encoder_hidden_states=encoder_hidden_states,
+            encoder_attention_mask=masks[1],
+            timestep=timestep,
+            cross_attention_kwargs=cross_attention_kwargs,
+            class_labels=class_labels,
+        )
+    if model.use_linear_projection:
+        x = _image(layers.linear(model.proj_out, x, _tokens(image)), image)
+    else:
+        x = layers.conv(model.proj_out, _image(x, image), image)
+    if not return_dict:
+        return (x,)
+    return sys.modules[type(model).__module__].Transformer2DModelOutput(sample=x)
