@@ -10,7 +10,6 @@ __all__ = [
     "KernelError",
     "NotPrebuiltError",
     "OpBuildError",
-    "RankError",
     "ToolchainError",
     "UnknownOpError",
     "UnsupportedError",
@@ -43,10 +42,6 @@ class AcceleratorError(OpBuildError):
 
 class UnknownOpError(OpBuildError, LookupError):
     """No builder has the requested name."""
-
-
-class RankError(OpBuildError):
-    """The ranks of a process group disagree, or one has died or stalled."""
 
 
 class BuildError(OpBuildError):

@@ -93,7 +93,7 @@ def incompatibility(builder: OpBuilder) -> str | None:
 def _obstacle(unit: bundle.Unit) -> str:
     if not settings.jit_allowed():
         recipe = key.recipe_of(unit.spec, unit.compiler)
-        return str(miss.not_prebuilt(unit.spec, unit.compiler, recipe, unit.bundles))
+        return str(miss.not_prebuilt(unit, recipe))
     try:
         unit.compiler.check(unit.spec)
     except OpBuildError as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,8 +11,9 @@ from pathlib import Path
 from typing import Protocol
 
 from opbuild.errors import BuildError, InputError
-from opbuild.jit import cache, engine, key, parallel, settings, store, targets
+from opbuild.jit import cache, engine, parallel, settings, store, targets
 from opbuild.jit.compiling import compile_into
+from opbuild.jit.lookup import Request
 from opbuild.jit.spec import BuildSpec, Compiled, Compiler
 
 
@@ -28,16 +28,14 @@ class Buildable(Protocol):
 
 
 @dataclass(frozen=True)
-class Unit:
+class Unit(Request):
     """One variant of one builder."""
 
-    spec: BuildSpec
-    compiler: Compiler
-    bundles: Sequence[Path]
+    to_run: bool = False
 
     def find(self) -> Path | None:
-        """The artifact that a load would use without compiling."""
-        return engine.find(self.spec, self.compiler, self.bundles)
+        """The artifact, if a bundle or the cache has it."""
+        return engine.find(self)
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,7 @@ def build_units(
         try:
             artifact = _reuse(root, unit)
             compiled = artifact is None
-            artifact = artifact or compile_into(root, unit.spec, unit.compiler)
+            artifact = artifact or compile_into(root, unit)
             outcome = Outcome(unit, artifact, compiled, time.perf_counter() - began)
         except BuildError as error:
             outcome = Outcome(unit, None, False, time.perf_counter() - began, error)
@@ -110,10 +108,9 @@ def build_units(
 
 def _reuse(root: Path, unit: Unit) -> Path | None:
     """The unit's artifact in `root`, copied there from the cache if need be."""
-    recipe = key.recipe_of(unit.spec, unit.compiler)
+    recipe = unit.recipe()
     for source in dict.fromkeys([root, settings.cache_dir()]):
-        hits = engine.hits_in(source, unit.spec, unit.compiler, recipe, exact=True, can_build=True)
-        for artifact in hits:
+        for artifact in unit.hits_in(source, recipe):
             if source == root:
                 return artifact
             if manifest := cache.read_manifest(artifact.parent):
@@ -123,9 +120,3 @@ def _reuse(root: Path, unit: Unit) -> Path | None:
                     files = Compiled(artifact, others)
                     return store.publish(root, unit.spec, recipe, watched, headers, files)
     return None
-
-
-def strip(root: Path) -> None:
-    """Remove the working folders of a bundle that nothing else is using, ready for shipping."""
-    for name in ("locks", "logs", "tmp"):
-        shutil.rmtree(root / name, ignore_errors=True)

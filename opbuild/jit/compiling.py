@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from opbuild.errors import BuildError, CacheError, CompileError
-from opbuild.jit import cache, engine, key, progress, store
-from opbuild.jit.key import Json
+from opbuild.jit import cache, key, progress, store
 from opbuild.jit.locking import build_lock
+from opbuild.jit.lookup import Request
 from opbuild.jit.spec import BuildSpec, Compiler
 
 LOG_NAME = "build.log"
@@ -22,17 +22,19 @@ log = logging.getLogger("opbuild.jit")
 _Stamps = dict[str, tuple[int, int, int] | None]
 
 
-def compile_into(root: Path, spec: BuildSpec, compiler: Compiler) -> Path:
-    """Compile a spec into a cache, unless somebody else does so first."""
-    stale = set(_hits(root, spec, compiler, key.recipe_of(spec, compiler)))
+def compile_into(root: Path, request: Request, useless: Collection[Path] = ()) -> Path:
+    """Compile a spec into a cache, unless somebody else does so first.
+
+    `useless` are artifacts there that the caller could not open.
+    """
+    spec, compiler = request.spec, request.compiler
     store.prepare(root)
     headers: set[str] = set()
     for _ in range(_ATTEMPTS):
         recipe = key.recipe_of(spec, compiler)
         name = key.digest([recipe, spec.cuda_archs])
         with progress.compiling(spec.label), build_lock(root, name, spec.label):
-            # What was there at the start is what the caller could not open.
-            fresh = [a for a in _hits(root, spec, compiler, recipe) if a not in stale]
+            fresh = [a for a in request.hits_in(root, recipe) if a not in useless]
             artifact = fresh[0] if fresh else _attempt(root, spec, compiler, name, headers)
         if artifact is not None:
             return artifact
@@ -41,10 +43,6 @@ def compile_into(root: Path, spec: BuildSpec, compiler: Compiler) -> Path:
         f"The files of {spec.label} changed during each of {_ATTEMPTS} builds. "
         "Stop what is rewriting them, then load again."
     )
-
-
-def _hits(root: Path, spec: BuildSpec, compiler: Compiler, recipe: Json) -> Iterable[Path]:
-    return engine.hits_in(root, spec, compiler, recipe, exact=True, can_build=True)
 
 
 def _stamps(paths: Iterable[str]) -> _Stamps:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from opbuild.errors import BuildError, CacheError, ToolchainError
-from opbuild.jit import cache, key, settings, targets
-from opbuild.jit.key import Json
+from opbuild.errors import BuildError, CacheError, NotPrebuiltError, ToolchainError
+from opbuild.jit import cache, settings
+from opbuild.jit.lookup import Request
 from opbuild.jit.spec import BuildSpec, Compiler
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class UnloadableError(BuildError):
 
 def build(spec: BuildSpec, compiler: Compiler, bundles: Sequence[Path] = ()) -> Path:
     """The artifact's path, compiling it if no bundle or cache has it."""
-    return _obtain(spec, compiler, bundles, lambda artifact: artifact)
+    return _obtain(Request(spec, compiler, bundles, to_run=False), lambda artifact: artifact)
 
 
 def load(spec: BuildSpec, compiler: Compiler, bundles: Sequence[Path] = ()) -> Any:
@@ -40,105 +40,84 @@ def load(spec: BuildSpec, compiler: Compiler, bundles: Sequence[Path] = ()) -> A
         entry = artifact.parent.name
         with _loading.setdefault(entry, threading.RLock()):
             if (type(compiler), entry) not in _loaded:
+                # A fresh build may be meant for another machine, as when its flags say so.
+                watched = (cache.read_manifest(artifact.parent) or {}).get("watched", {})
+                if reason := compiler.objection(spec, watched.get("traits", {}), False):
+                    raise BuildError(
+                        f"{spec.label} was built, but cannot run here. {reason}.\n"
+                        "  Change the flags or the tools that ask for that."
+                    )
                 _loaded[type(compiler), entry] = compiler.load(artifact, spec)
             return _loaded[type(compiler), entry]
 
-    return _obtain(spec, compiler, bundles, open_once)
+    return _obtain(Request(spec, compiler, bundles), open_once)
 
 
-def find(spec: BuildSpec, compiler: Compiler, bundles: Sequence[Path] = ()) -> Path | None:
-    """The artifact that a load would use without compiling, if there is one."""
-    recipe = key.recipe_of(spec, compiler)
-    found = next(_hits(spec, compiler, recipe, bundles, settings.jit_allowed()), None)
+def find(request: Request) -> Path | None:
+    """The artifact that would be used without compiling, if there is one."""
+    recipe = request.recipe()
+    found = next(request.hits(recipe, settings.jit_allowed()), None)
     if found is None:
         try:
-            compiler.check(spec)
+            request.compiler.check(request.spec)
         except ToolchainError:
-            return next(_hits(spec, compiler, recipe, bundles, False), None)
+            return next(request.hits(recipe, can_build=False), None)
     return found
 
 
-def objection(
-    spec: BuildSpec, compiler: Compiler, watched: Json, *, exact: bool, can_build: bool
-) -> str | None:
-    """Why a build of the right recipe will not do, or None."""
-    built = watched["targets"]
-    if built != list(spec.cuda_archs) and (
-        exact or not targets.can_stand_in(built, spec.cuda_archs)
-    ):
-        return f"targets: built for {';'.join(built)}, wanted {';'.join(spec.cuda_archs)}"
-    return compiler.objection(spec, watched["traits"], can_build)
-
-
-def hits_in(
-    root: Path, spec: BuildSpec, compiler: Compiler, recipe: Json, *, exact: bool, can_build: bool
-) -> Iterator[Path]:
-    def accepts(watched: Json) -> bool:
-        return objection(spec, compiler, watched, exact=exact, can_build=can_build) is None
-
-    return cache.find(root, spec, recipe, accepts)
-
-
-def _hits(
-    spec: BuildSpec, compiler: Compiler, recipe: Json, bundles: Sequence[Path], can_build: bool
-) -> Iterator[Path]:
-    for root in (*settings.prebuilt_dirs(), *bundles):
-        yield from hits_in(root, spec, compiler, recipe, exact=False, can_build=can_build)
-    root = settings.cache_dir()
-    for artifact in hits_in(root, spec, compiler, recipe, exact=can_build, can_build=can_build):
-        cache.mark_used(artifact.parent)
-        yield artifact
-
-
-def _candidates(spec: BuildSpec, compiler: Compiler, bundles: Sequence[Path]) -> Iterator[Path]:
+def _candidates(request: Request, useless: Collection[Path]) -> Iterator[Path]:
     """Artifacts in order of preference. Asking for more than the hits starts the compiler."""
-    recipe = key.recipe_of(spec, compiler)
+    recipe = request.recipe()
     can_build = settings.jit_allowed()
-    yield from _hits(spec, compiler, recipe, bundles, can_build)
+    yield from request.hits(recipe, can_build)
     if not can_build:
         from opbuild.jit.miss import not_prebuilt
 
-        raise not_prebuilt(spec, compiler, recipe, bundles)
+        raise not_prebuilt(request, recipe)
 
     from opbuild.jit.compiling import compile_into
 
     try:
-        yield compile_into(settings.cache_dir(), spec, compiler)
+        yield compile_into(settings.cache_dir(), request, useless)
     except ToolchainError:
         # An absent compiler never causes a miss: take anything that runs here.
-        yield from _hits(spec, compiler, recipe, bundles, False)
+        yield from request.hits(recipe, can_build=False)
         raise
 
 
-def _obtain(
-    spec: BuildSpec, compiler: Compiler, bundles: Sequence[Path], use: Callable[[Path], T]
-) -> T:
+def _obtain(request: Request, use: Callable[[Path], T]) -> T:
+    spec = request.spec
     settings.apply_log_level()
     for _ in range(_ATTEMPTS):
-        refusal: UnloadableError | None = None
-        try:
-            for artifact in _candidates(spec, compiler, bundles):
-                seen = _inode(artifact)
-                try:
+        useless: dict[Path, UnloadableError] = {}
+        for artifact in _until_failure(_candidates(request, useless), useless):
+            seen = _inode(artifact)
+            try:
+                if seen is not None:
                     result = use(artifact)
-                except Exception as error:
-                    if seen is None or seen != _inode(artifact):
-                        refusal = None  # Pruned between finding and opening.
-                    elif isinstance(error, UnloadableError):
-                        refusal = error
-                    else:
-                        raise
-                else:
                     log.debug("%s is %s", spec.label, artifact)
                     return result
-        except BuildError as error:
-            raise refusal or error from error.__cause__
-        if refusal:
-            raise refusal
+            except Exception as error:
+                if seen != _inode(artifact):
+                    continue  # Pruned between finding and opening.
+                if not isinstance(error, UnloadableError):
+                    raise
+                useless[artifact] = error
+        if useless:
+            raise list(useless.values())[-1]
     raise CacheError(
         f"{spec.label} was deleted from {settings.cache_dir()} each time before it could be "
         "loaded. Stop what is emptying the cache, or set OPBUILD_CACHE_DIR to another folder."
     )
+
+
+def _until_failure(candidates: Iterator[Path], useless: Collection[Path]) -> Iterator[Path]:
+    """Why an artifact would not open says more than why no other could be had."""
+    try:
+        yield from candidates
+    except (NotPrebuiltError, ToolchainError):
+        if not useless:
+            raise
 
 
 def _inode(path: Path) -> tuple[int, int] | None:

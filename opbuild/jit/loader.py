@@ -15,6 +15,7 @@ from opbuild.jit.spec import BuildSpec
 
 _PLAIN = "plain-library.so"
 _DEFINES_NAMESPACE = re.compile(rb"^\s*(?:STABLE_)?TORCH_LIBRARY\s*\(\s*(\w+)", re.MULTILINE)
+_TOO_NEW = re.compile(r"(/[^:]+): version [`']((GLIBCXX|CXXABI|GLIBC|GOMP)_[\d.]+)' not found")
 _registers_ops: dict[str, str] = {}
 
 
@@ -42,7 +43,10 @@ def open_library(path: Path, spec: BuildSpec) -> Any:
     except (ImportError, OSError) as error:
         for namespace in namespaces:
             del _registers_ops[namespace]
-        raise UnloadableError(_explain(spec, str(error.__cause__ or error))) from error
+        message = str(error.__cause__ or error)
+        # Building again only helps when the library is from a newer system than this one.
+        kind = UnloadableError if _TOO_NEW.search(message) else BuildError
+        raise kind(_explain(spec, message)) from error
 
 
 def _import(path: Path) -> Any:
@@ -72,10 +76,7 @@ def _claim_namespaces(path: Path, spec: BuildSpec) -> list[str]:
 
 
 def _explain(spec: BuildSpec, message: str) -> str:
-    old = re.search(
-        r"(/[^:]+): version [`']((GLIBCXX|CXXABI|GLIBC|GOMP)_[\d.]+)' not found", message
-    )
-    if old:
+    if old := _TOO_NEW.search(message):
         have = re.findall(rf"\0{old[3]}_([\d.]+)\0".encode(), Path(old[1]).read_bytes())
         newest = max(have, key=lambda v: [int(n) for n in v.split(b".")], default=b"none")
         update = "conda install -c conda-forge libstdcxx, or put the compiler's on LD_LIBRARY_PATH"

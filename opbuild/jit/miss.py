@@ -2,40 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from opbuild.errors import NotPrebuiltError
-from opbuild.jit import cache, engine, key, settings
+from opbuild.jit import cache, key, settings
 from opbuild.jit.key import Json
-from opbuild.jit.spec import BuildSpec, Compiler
+from opbuild.jit.lookup import Request
 
 
-def not_prebuilt(
-    spec: BuildSpec, compiler: Compiler, recipe: Json, bundles: Sequence[Path]
-) -> NotPrebuiltError:
-    lines = [f"{spec.label} is not prebuilt, and OPBUILD_NO_JIT forbids compiling it."]
-    for root in (*settings.prebuilt_dirs(), *bundles, settings.cache_dir()):
-        lines.append(f"  {root}: {explain(root, spec, compiler, recipe)}.")
+def not_prebuilt(request: Request, recipe: Json) -> NotPrebuiltError:
+    lines = [f"{request.spec.label} is not prebuilt, and OPBUILD_NO_JIT forbids compiling it."]
+    for root in (*request.read_only_roots(), settings.cache_dir()):
+        lines.append(f"  {root}: {explain(root, request, recipe)}.")
     lines.append("  Add it to the bundle with `opbuild build`, or unset OPBUILD_NO_JIT.")
     return NotPrebuiltError("\n".join(lines))
 
 
-def explain(root: Path, spec: BuildSpec, compiler: Compiler, recipe: Json) -> str:
+def explain(root: Path, request: Request, recipe: Json) -> str:
     if not root.is_dir():
         return "no such folder"
     entries = cache.list_dir(root / "entries")
-    ours = [entry for entry in entries if entry.name.rpartition("-")[0] == spec.identifier]
+    ours = [entry for entry in entries if entry.name.rpartition("-")[0] == request.spec.identifier]
     if not ours:
         return "it holds no build of this op"
-    _, nearest = min(_differences(entry, spec, compiler, recipe) for entry in ours)
+    _, nearest = min(_differences(entry, request, recipe) for entry in ours)
     return f"the nearest build differs in {'; '.join(nearest)}"
 
 
-def _differences(
-    entry: Path, spec: BuildSpec, compiler: Compiler, recipe: Json
-) -> tuple[int, list[str]]:
+def _differences(entry: Path, request: Request, recipe: Json) -> tuple[int, list[str]]:
     """(distance, reasons)"""
     manifest = cache.read_manifest(entry)
     if manifest is None:
@@ -51,10 +47,10 @@ def _differences(
             found.append(f"sources: {', '.join(names)}")
         else:
             found.append(f"{part}: built with {built.get(part)!r}, wanted {recipe.get(part)!r}")
-    if labels := _changed(manifest["headers"], key.header_checksums(spec, watched)):
+    if labels := _changed(manifest["headers"], key.header_checksums(request.spec, watched)):
         names = [label if label[0] == "/" else label.partition("/")[2] for label in labels]
         found.append(f"headers: {', '.join(dict.fromkeys(names))}")
-    if reason := engine.objection(spec, compiler, watched, exact=False, can_build=False):
+    if reason := request.objection(watched, exact=False, can_build=False):
         found.append(reason)
     if not found:
         whole = cache.verified_artifact(entry) is not None

@@ -40,12 +40,6 @@ class NativeCompiler(Compiler):
         return facts
 
     def objection(self, spec: BuildSpec, traits: Mapping[str, str], can_build: bool) -> str | None:
-        if needed := traits.get("cpu", "").split():
-            lacking = [feature for feature in needed if feature not in targets.cpu_features()]
-            if lacking:
-                return f"CPU features: it uses {', '.join(lacking)}, which this processor lacks"
-        if "cuda" in traits and _driver_is_older_than(int(traits["cuda"].partition(".")[0])):
-            return f"toolkit: built with CUDA {traits['cuda']}, too new for this driver"
         if can_build:
             chosen = chosen_tools(spec)
             for tool in ("cxx", "nvcc", "ccbin"):
@@ -55,6 +49,12 @@ class NativeCompiler(Compiler):
                         return f"compiler: built with another {tool} than the one chosen"
                 elif traits.get(f"{tool} chosen"):
                     return f"compiler: built with a {tool} that is no longer chosen"
+        if needed := traits.get("cpu", "").split():
+            lacking = [feature for feature in needed if feature not in targets.cpu_features()]
+            if lacking:
+                return f"CPU features: it uses {', '.join(lacking)}, which this processor lacks"
+        if "cuda" in traits and _driver_is_older_than(int(traits["cuda"].partition(".")[0])):
+            return f"toolkit: built with CUDA {traits['cuda']}, too new for this driver"
         return None
 
     def check(self, spec: BuildSpec) -> None:

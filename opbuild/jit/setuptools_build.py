@@ -75,7 +75,7 @@ class BuildExtension(build_ext):
             # Start afresh, or a wheel would carry every earlier build too.
             shutil.rmtree(folder, ignore_errors=True)
             _built(bundle.units_of(builders), folder)
-            bundle.strip(folder)
+            shutil.rmtree(folder / "locks")
         if modules:
             store.prepare(settings.cache_dir())
             parallel.run_all(self._build_module, modules)

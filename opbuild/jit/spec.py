@@ -80,6 +80,7 @@ class Compiler:
         """Why an entry with these traits will not do here, or None.
 
         When `can_build` is false the entry is the last resort: object only if it cannot run.
+        Give any other reason first, since a build for another machine ignores that one.
         """
         return None
 
