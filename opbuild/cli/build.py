@@ -18,6 +18,7 @@ from opbuild.jit import bundle, maintenance, progress, settings
 
 if TYPE_CHECKING:
     from opbuild.accelerator import Accelerator
+    from opbuild.jit.spec import BuildSpec
 
 
 def build(
@@ -47,7 +48,8 @@ def build(
     began = time.perf_counter()
     root = settings.cache_dir() if out is None else settings.absolute(out)
     with output.stdout_reserved(), bundle.targeting(arch):
-        units, skipped = {}, {}
+        units: dict[BuildSpec, bundle.Unit] = {}
+        skipped: dict[str, str] = {}
         for owner in _accelerators(accelerator or [], arch):
             found, passed = _units(owner, ops or [], every, for_here=out is None and arch is None)
             units |= {unit.spec: unit for unit in found}

@@ -155,7 +155,7 @@ def _takes_sdpa_masks(config: type) -> bool:
     return _takes_sdpa_masks_by_config[config]
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for child in base.__subclasses__():
         yield child
         yield from _subclasses(child)
