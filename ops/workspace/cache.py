@@ -40,7 +40,7 @@ class KVCache:
         self.batch, self.heads, self.max_tokens, self.head_size = shape
         self.dtype = dtype
         self.device = torch.empty(0, device=device).device
-        # None: the length was last given in a tensor, and only the device knows it.
+        # None: a tensor or a graph last set the length, and only the device knows it.
         self._lengths: list[int | None] = [0] * layers
         # Kept apart from the lengths, or code compiled on it would be compiled for each length.
         self._empty = [True] * layers
@@ -54,7 +54,7 @@ class KVCache:
         return len(self._blocks) > 0
 
     def length(self, layer: int) -> int | None:
-        """The tokens that a layer holds; None if its last `end` was a tensor."""
+        """The tokens that a layer holds; None if a tensor or a graph last set that."""
         self._check_layer(layer)
         return self._lengths[layer]
 
@@ -166,22 +166,28 @@ class KVCache:
         return block[0, :batch, :, :end], block[1, :batch, :, :end]
 
     def _set_length(self, layer: int, length: int | None) -> None:
+        # Replays will move the length without telling the host.
+        if self._is_capturing():
+            length = None
         self._lengths[layer] = length
         self._empty[layer] = bool(length is not None and length == 0)
+
+    def _is_capturing(self) -> bool:
+        return not torch.compiler.is_compiling() and memory.is_capturing(self.device)
 
     def _host_end(self, layer: int, tokens: int, end: int | None) -> int:
         held = self._lengths[layer]
         if end is None:
-            if held is None:
-                raise InputError(
-                    f"The length of KV cache layer {layer} was last given in a tensor, so only the "
-                    "device knows it. Keep passing it (end, or token_idx), or reset the cache."
-                )
-            if not torch.compiler.is_compiling() and memory.is_capturing(self.device):
+            if self._is_capturing():
                 raise InputError(
                     "A graph would replay this KV cache write at one position for ever. Pass the "
                     "length (end, or token_idx) as a tensor on the device, and raise it between "
                     "replays."
+                )
+            if held is None:
+                raise InputError(
+                    f"The length of KV cache layer {layer} was last set by a tensor or a graph, so "
+                    "only the device knows it. Pass it (end, or token_idx), or reset the cache."
                 )
             end = held + tokens
         elif not isinstance(end, (int, torch.SymInt)):

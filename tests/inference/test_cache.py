@@ -206,6 +206,18 @@ def test_a_capture_refuses_what_it_could_not_replay(staged):
             allocate()
 
 
+def test_the_host_stops_counting_a_layer_that_a_graph_writes(staged):
+    workspace, graphs = staged
+    cache = small_cache(workspace, "cpu")
+    graphs.capture = -4
+    cache.append(0, *tokens(3, "cpu"), 3)
+    graphs.capture = None
+    graphs.finished.append(-4)
+    with pytest.raises(InputError, match="only the device knows"):
+        cache.append(0, *tokens(1, "cpu"))
+    assert cache.append(0, *tokens(1, "cpu"), 4)[0].size(2) == 4
+
+
 @pytest.mark.parametrize("end", [-5, 1, 9, 1 << 40])
 def test_the_kernel_skips_a_counter_that_is_out_of_range(device, portable, end):
     kernels = opbuild.load_op("workspace", portable=portable).kernels

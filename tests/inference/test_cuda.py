@@ -180,6 +180,17 @@ def test_automatic_graphs_follow_the_cache_when_it_is_replaced(device, graphs):
     torch.compiler.reset()
 
 
+def test_the_graph_runner_leaves_steps_that_the_host_counts_eager(device):
+    op = decoder()
+    graphed = GraphRunner(op)
+    for _ in range(3):
+        qkv = sequence(8, device)
+        for _ in range(3):
+            parts = [step(graphed, qkv[:, :3].clone())[0]]
+        parts += [step(graphed, token.clone())[0] for token in qkv[:, 3:].split(1, 1)]
+        assert_near(torch.cat(parts, 1), expected(op, qkv))
+
+
 @pytest.mark.parametrize("dtype", [None, torch.int8])
 def test_the_layer_replays_with_new_inputs(device, dtype):
     from diffusers.models.attention_processor import Attention

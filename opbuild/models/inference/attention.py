@@ -303,8 +303,9 @@ class DiffusersAttention(nn.Module):
             else:
                 ready[name] = own(name, whole, floats)
         for name, tensor in ready.items():
-            is_parameter = tensor is not None and name in shapes
-            setattr(self, name, nn.Parameter(tensor, False) if is_parameter else tensor)
+            if tensor is not None and name in shapes:
+                tensor = nn.Parameter(tensor, requires_grad=False)
+            setattr(self, name, tensor)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
@@ -357,4 +358,4 @@ def _shard(name: str, whole: Tensor, rank: int, ranks: int) -> Tensor:
     if name == "attn_ow":
         return whole.chunk(ranks)[rank]
     parts = 3 if name.startswith("attn_qkv") else 1
-    return whole.unflatten(-1, (parts, ranks, -1)).select(-2, rank).flatten(-2)
+    return torch.unflatten(whole, -1, (parts, ranks, -1)).select(-2, rank).flatten(-2)

@@ -104,6 +104,8 @@ class SoftmaxContextOp(ConfiguredOp):
             positions=position_ids,
         )
         sequences.batches[layer_id] = batch if width else 0
+        if not torch.compiler.is_compiling():
+            sequences.host_calls = 0 if isinstance(count, Tensor) else sequences.host_calls + 1
         if prompt:
             cache.reset(layer_id, keep=tokens)
         seen = (

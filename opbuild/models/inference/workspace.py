@@ -48,6 +48,9 @@ class Sequences:
     limit: int
     # How many sequences each layer is decoding; 0 before its first tokens.
     batches: list[int]
+    # Calls in a row that kept the length on the host. A replay could not stand in for those, and
+    # a graph runner leaves alone a call that changes an attribute.
+    host_calls: int = 0
 
     def serves(self, need: Need, limit: int) -> bool:
         cache = self.cache
