@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opbuild.errors import BuildError, InputError, RankError
+from opbuild.errors import BuildError, InputError, OpBuildError
 
 __all__ = ["Counters", "Handle", "load_handle"]
 
@@ -38,6 +38,9 @@ def _listed(shards: Tensor | Sequence[Tensor]) -> list[Tensor]:
 
 class Handle:
     """Steers the runtime. A parameter is named by its shard; `model=None` means every model."""
+
+    collective_error: type[OpBuildError] = OpBuildError
+    """What the ops raise when a collective fails."""
 
     def __init__(self, library: torch.library.Library) -> None:
         self._library = library  # the registrations last as long as this object
@@ -138,7 +141,7 @@ def _check_namespace_is_free() -> None:
 
 def _fail(kind: str, message: str) -> None:
     if kind == "rank":
-        raise RankError(
+        raise _loaded[0].collective_error(
             f"A collective failed: {message}\n"
             "  Another rank has probably died or stalled. Its own output has the cause."
         )

@@ -1,0 +1,67 @@
+"""Measured peak memory against the budget and the plan's estimate, on one GPU.
+
+The process plays rank 0 of 8 in torch's fake process group. It allocates what that rank would,
+but exchanges nothing, so neither its losses nor its times mean anything.
+
+    python benchmarks/deepcompile_memory.py [--budgets 4GiB 6GiB 10GiB]
+"""
+
+import argparse
+import gc
+
+import torch
+import torch.distributed as dist
+from deepcompile_models import LARGE, batches, llama, step
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from opbuild import deepcompile
+
+GIB = 2**30
+
+
+def measure(budget, data, backend="inductor"):
+    """Returns the plan, and the peaks of allocated and reserved memory from shard() on."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    model = llama(**LARGE, device="meta")
+    deepcompile.shard(model, backend=backend, memory_budget=budget, compute_dtype=torch.bfloat16)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        step(model, optimizer, data, model.no_sync)
+    torch.cuda.synchronize()
+    peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    return deepcompile.get_plan(model), *peaks
+
+
+def describe(plan, allocated, reserved):
+    sizes = (plan.budget, plan.peak, allocated)
+    choices = (plan.offloaded_activations, plan.offloaded_states, plan.kept, plan.deferred)
+    return (
+        "".join(f"{size / GIB:10.2f}" for size in sizes)
+        + f"{allocated / plan.peak:10.3f}{reserved / GIB:10.2f}"
+        + "".join(f"{sum(choice.values()) / GIB:10.2f}" for choice in choices)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--budgets", nargs="+", default=["4GiB", "6GiB", "10GiB"])
+    parser.add_argument("--backend", default="inductor")
+    parser.add_argument("--world", type=int, default=8)
+    options = parser.parse_args()
+    dist.init_process_group("fake", rank=0, world_size=options.world, store=FakeStore())
+    data = batches(2, 2, 2048, LARGE["vocab"], "cuda")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; sizes in GiB")
+    columns = "budget estimate measured ratio reserved act.out state.out kept deferred"
+    print("".join(f"{column:>10}" for column in columns.split()))
+    for budget in options.budgets:
+        try:
+            print(describe(*measure(budget, data, options.backend)), flush=True)
+        except deepcompile.BudgetError as error:
+            print(error)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

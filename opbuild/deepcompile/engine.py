@@ -1,0 +1,300 @@
+"""Drives one sharded model: tells the planner what runs, and the runtime what was agreed."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from opbuild.deepcompile import directory, graph_ops, ladder, runtime
+from opbuild.deepcompile.errors import BudgetError
+from opbuild.deepcompile.footprint import Footprint
+from opbuild.deepcompile.gradients import mark_gradients
+from opbuild.deepcompile.optimizer_state import OptimizerStates
+from opbuild.deepcompile.params import Param
+from opbuild.deepcompile.peers import Peers
+from opbuild.deepcompile.planner import Planner
+from opbuild.deepcompile.settings import Settings
+from opbuild.deepcompile.timeline import Choice, ParamSizes, Run, Workload
+from opbuild.errors import OpBuildError, UnsupportedError
+
+dc = torch.ops.dc
+
+_LIBRARY_WORKSPACES = 72 << 20  # BLAS allocates these at its first call in each thread
+_DEFAULT_SHARE = 0.7  # of the free memory, when no budget is given
+_RECOMPILES = 64  # beyond dynamo's limit a frame runs eagerly, perhaps on one rank only
+
+
+class Engine:
+    def __init__(
+        self, model: nn.Module, params: list[Param], peers: Peers, settings: Settings
+    ) -> None:
+        self.model = weakref.ref(model)
+        self.params, self.peers, self.settings = params, peers, settings
+        self.index_of = {id(param.shard): index for index, param in enumerate(params)}
+        self.handle = handle = runtime.get_deepcompile_handle()
+        name = peers.group.group_name if peers.group else ""
+        self.id = handle.create_model(name, peers.world, peers.rank, settings.bucket_bytes)
+        weakref.finalize(self, handle.destroy_model, self.id).atexit = False
+        for param in params:
+            handle.register_param(self.id, param.shard, param.shape, param.dtype)
+        handle.set_prefetch(self.id, False)
+        directory.register(self)
+
+        self.states = OptimizerStates(self)
+        self.choice = Choice()
+        self.accumulates = self.defers = False  # what the training loop has been seen to do
+        self._level = 0
+        self._syncing = True
+        self._in_forward = self._in_backward = self._stale = False
+        self._trainable = [param.shard.requires_grad for param in params]
+        self._measures = settings.device.type != "cpu" and settings.accelerator.supports(
+            "memory_counters"
+        )
+        copies = 2 if peers.backend == "gloo" else 1
+        work = Workload(self._sizes(), (), peers.world, settings.bucket_bytes, copies)
+        self.planner = Planner(
+            work, settings.budget or self._spare_memory(), settings.budget is not None
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "A sharded model cannot be copied or pickled.\n"
+            "  Use opbuild.deepcompile.full_state_dict(model), or save_checkpoint()."
+        )
+
+    # Memory
+
+    def _sizes(self) -> tuple[ParamSizes, ...]:
+        sizes = []
+        for index, param in enumerate(self.params):
+            shard, trains = param.shard.nbytes, param.shard.requires_grad
+            weight = param.shard.numel() * self.peers.world * param.dtype.itemsize
+            state = self.states.expected_bytes(index) * trains
+            sizes.append(ParamSizes(shard, weight, shard * self.peers.world * trains, state))
+        return tuple(sizes)
+
+    def _spare_memory(self) -> int:
+        free = self.settings.accelerator.available_memory()
+        if self.settings.device.type == "cpu":
+            free //= self.peers.world  # the ranks may all be on this host
+        held = self.settings.accelerator.memory_allocated() if self._measures else 0
+        return held + int(_DEFAULT_SHARE * free)
+
+    def _measure(self, activations: int = 0) -> None:
+        """Tell the planner of the device memory that is not ours."""
+        counters = self.handle.counters(self.id)
+        self.accumulates |= counters.live_grad_bytes > 0 and torch.is_grad_enabled()
+        if self._measures:
+            ours = (
+                counters.live_weight_bytes + counters.live_staged_bytes + counters.live_grad_bytes
+            )
+            ours += (
+                sum(size.shard for size in self.planner.work.params) + self.states.resident_bytes
+            )
+            other = self.settings.accelerator.memory_allocated() - ours - activations
+            self.planner.update(other=other + (0 if self.planner.known else _LIBRARY_WORKSPACES))
+
+    def resize(self) -> None:
+        """Plan again after parameters were frozen or thawed, or their optimizer state was seen."""
+        self._trainable = [param.shard.requires_grad for param in self.params]
+        self.planner.update(params=self._sizes())
+
+    # Agreement
+
+    def agree(self, what: str, detail: object = None) -> None:
+        """Check that all ranks are at the same point, then follow the most frugal one's plan."""
+        proposal = self.planner.proposal
+        numbers = (proposal.level, -proposal.least, -self._stale)
+        level, least, stale = self.peers.agree(what, detail, numbers)
+        self._stale = False
+        if stale:
+            self.handle.drop_weights(self.id)
+        if least:
+            self.planner.start(training=False)
+            raise BudgetError(self.planner.budget, -least)
+        if level != self._level and not self._in_backward:
+            self._follow(level)
+
+    def _follow(self, level: int) -> None:
+        handle, before = self.handle, self.choice
+        self._level = level
+        self.choice = choice = ladder.choice_at(level, len(self.params))
+        handle.set_prefetch(self.id, choice.prefetch)
+        for flag in (True, False):
+            kept, deferred = (
+                [self.params[i].shard for i in sorted(new - old if flag else old - new)]
+                for new, old in ((choice.kept, before.kept), (choice.deferred, before.deferred))
+            )
+            handle.set_persistent(kept, flag)
+            handle.set_deferred(deferred, flag)
+        if before.deferred - choice.deferred:
+            handle.flush_grads(self.id, deferred=False)
+            mark_gradients(self)
+        self.states.offload_first(choice.offloaded_states)
+
+    def _agree_on_graph(
+        self, phase: str, order: Sequence[tuple[str, list[int]]], params: Mapping[int, int]
+    ) -> None:
+        steps = [(kind, [params[slot] for slot in slots]) for kind, slots in order]
+        ends = (self.params[index].name for index in (steps[0][1][0], steps[-1][1][-1]))
+        self.agree(f"a {phase} graph of {len(params)} parameters, {' to '.join(ends)}", steps)
+
+    # Forward
+
+    def forward(self, compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        args, kwargs = (
+            tree_map_only(Tensor, self._place, (args, kwargs))
+            if self._needs_placing(args, kwargs)
+            else (args, kwargs)
+        )
+        if self._in_forward or self._backward_is_running():
+            return compiled(*args, **kwargs)
+        self._start_forward()
+        outer, graph_ops.running.engine = graph_ops.running.engine, self
+        self._in_forward = True
+        config = torch._dynamo.config
+        limit, config.recompile_limit = (
+            config.recompile_limit,
+            max(config.recompile_limit, _RECOMPILES),
+        )
+        try:
+            result = compiled(*args, **kwargs)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            if isinstance(error.inner_exception, OpBuildError):
+                raise error.inner_exception from None
+            raise
+        finally:
+            self._in_forward, graph_ops.running.engine = False, outer
+            config.recompile_limit = limit
+        self.handle.end_forward(self.id)
+        self.planner.finish()
+        if self._measures and self.planner.work.eager and torch.is_grad_enabled():
+            self._measure(self.planner.saved_bytes(self.choice))
+        self.agree("the end of the forward pass")
+        return result
+
+    def _needs_placing(self, args: Any, kwargs: Any) -> bool:
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        return any(
+            isinstance(leaf, Tensor) and self._target(leaf) != (leaf.device, leaf.dtype)
+            for leaf in leaves
+        )
+
+    def _target(self, tensor: Tensor) -> tuple[torch.device, torch.dtype]:
+        compute = self.settings.compute_dtype
+        return (
+            self.settings.device,
+            compute if compute and tensor.is_floating_point() else tensor.dtype,
+        )
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(*self._target(tensor))
+
+    def _start_forward(self) -> None:
+        self.planner.start(training=torch.is_grad_enabled())
+        if self._trainable != [param.shard.requires_grad for param in self.params]:
+            self.resize()
+        self._stale = self.handle.start_forward(self.id)
+        self._measure()
+
+    def enter_forward(
+        self, footprint: Footprint, params: Mapping[int, int], values: tuple[int, ...]
+    ) -> None:
+        if self._in_forward:
+            self.planner.enter(Run(footprint, tuple(params.values()), values))
+        if params:
+            self._agree_on_graph("forward", footprint.orders[0], params)
+        choice = ladder.choice_at(self.planner.proposal.level, len(self.params))
+        count = choice.offloaded_activations - self.planner.offloadable_before()
+        self.handle.set_offload(count if self._in_forward else 0, self.id)
+
+    def gather(self, index: int) -> Tensor:
+        """One whole weight, for code that runs outside any graph."""
+        param = self.params[index]
+        if self._in_forward:
+            self.planner.read_eagerly(index)
+        elif not self._backward_is_running():
+            self._stale = True  # nothing has checked the kept weights against their shards
+        self.agree(f"a read of {param.name}")
+        weight: Tensor = dc.wait_allgather(
+            dc.allgather_param(param.shard, param.shape, param.dtype), param.shard
+        )
+        dc.release_param(weight, param.shard)
+        return weight
+
+    # Backward
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = before
+
+    def _backward_is_running(self) -> bool:
+        if self._in_backward and torch._C._current_graph_task_id() == -1:
+            self._in_backward = False  # it raised, so autograd never ran our callback
+            self.handle.reset(self.id)
+        return torch._C._current_graph_task_id() != -1
+
+    def _begin_backward(self) -> None:
+        if self._in_backward:
+            return
+        unwanted = [] if torch.autograd._is_checkpoint_valid() else self._unwanted_gradients()
+        boundary = runtime.begin_backward(self.id, self._syncing)
+        self.defers |= not boundary
+        self.handle.set_muted(unwanted)
+        self._in_backward, self._boundary = True, boundary
+        torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+
+    def _unwanted_gradients(self) -> list[Tensor]:
+        """Under `autograd.grad` or `backward(inputs=...)`, the shards that were not asked for."""
+        shards: list[Tensor] = [param.shard for param in self.params if param.shard.requires_grad]
+        try:
+            edges = [torch.autograd.graph.get_gradient_edge(shard).node for shard in shards]
+            wanted = [torch._C._will_engine_execute_node(node) for node in edges]  # type: ignore[attr-defined]
+        except RuntimeError as error:
+            raise UnsupportedError(
+                "torch.autograd.grad() cannot return the gradient of a shard.\n"
+                "  Call backward() and read .grad."
+            ) from error
+        return [shard for shard, asked in zip(shards, wanted, strict=True) if not asked]
+
+    def enter_backward(self, footprint: Footprint, params: Mapping[int, int]) -> None:
+        self._begin_backward()
+        if order := footprint.orders[1]:
+            self._agree_on_graph(self._backward_phase(), order, params)
+
+    def _backward_phase(self) -> str:
+        return "backward" if self._boundary else "no_sync() backward"
+
+    def reduce(self, index: int, grad: Tensor) -> None:
+        self._begin_backward()
+        self.agree(f"the gradient of {self.params[index].name} in a {self._backward_phase()} pass")
+        dc.reduce_grad(grad, self.params[index].shard)
+
+    def _end_backward(self) -> None:
+        runtime.forget_prologue()
+        self.agree(f"the end of a {self._backward_phase()} pass", self._staged_bytes())
+        self.handle.end_backward(self.id)
+        self._in_backward = False
+        mark_gradients(self)
+
+    def _staged_bytes(self) -> int:
+        return self.handle.counters(self.id).live_staged_bytes
+
+    def finish_gradients(self, what: str) -> None:
+        """Reduce whatever `no_sync()` has left waiting, so that `.grad` is complete."""
+        self._backward_is_running()
+        staged = self._staged_bytes()
+        self.agree(what, staged)
+        self.handle.flush_grads(self.id)
+        if staged:
+            mark_gradients(self)

@@ -1,0 +1,26 @@
+"""The errors that are DeepCompile's own."""
+
+from __future__ import annotations
+
+from opbuild.deepcompile.sizes import format_bytes
+from opbuild.errors import InputError, OpBuildError
+
+
+class RankError(OpBuildError):
+    """The ranks disagree, or one has died or stalled."""
+
+
+class BudgetError(InputError):
+    """No plan fits the memory budget. `least` is the smallest that would do, in bytes."""
+
+    def __init__(self, budget: int, least: int) -> None:
+        super().__init__(budget, least)
+        self.budget, self.least = budget, least
+
+    def __str__(self) -> str:
+        return (
+            f"memory_budget={format_bytes(self.budget)} cannot be met, even with optimizer state "
+            "and activations offloaded.\n"
+            f"  The least that can is {format_bytes(self.least)} ({self.least} bytes) on each rank.\n"
+            "  Raise the budget, or use more ranks, smaller micro-batches or compute_dtype=torch.bfloat16."
+        )

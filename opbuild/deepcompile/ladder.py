@@ -1,0 +1,61 @@
+"""Every plan, ordered from the most frugal to the fastest, so that a plan is one integer.
+
+Ranks agree on a plan by taking the least of their integers. From the top, with n parameters:
+
+    n+2 .. 2n+1   also defer that many gradients to the accumulation boundary
+    2 .. n+1      also keep that many weights gathered
+    1             prefetch
+    0             gather on demand
+    -1 .. -n      offload the optimizer state of that many parameters
+    below -n      also offload that many activations
+"""
+
+from __future__ import annotations
+
+import math
+
+from opbuild.deepcompile.timeline import Choice, Workload, simulate
+
+FRUGAL = -(1 << 40)
+"""Below every rung of any workload."""
+
+_MARGIN = 1.03  # for what the estimate leaves out: rounding by the allocator, kernels' scratch
+
+
+def top(params: int) -> int:
+    return 2 * params + 1
+
+
+def choice_at(level: int, params: int) -> Choice:
+    def last(count: int) -> frozenset[int]:
+        # The last layers' weights are the first that the backward pass needs again.
+        return frozenset(range(params - min(params, max(0, count)), params))
+
+    return Choice(
+        offloaded_states=min(params, max(0, -level)),
+        offloaded_activations=max(0, -level - params),
+        prefetch=level >= 1,
+        kept=last(level - 1),
+        deferred=last(level - 1 - params),
+    )
+
+
+def needs(work: Workload, level: int) -> int:
+    """The smallest budget that this level fits."""
+    return math.ceil(_MARGIN * max(simulate(work, choice_at(level, len(work.params))).total))
+
+
+def bottom(work: Workload) -> int:
+    return -len(work.params) - sum(len(run.footprint.offloadable) for run in work.runs)
+
+
+def highest_fitting(work: Workload, budget: int, low: int, high: int) -> int | None:
+    """The best level from `low` to `high` within the budget, or None."""
+    if needs(work, high) <= budget:
+        return high
+    if needs(work, low) > budget:
+        return None
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if needs(work, middle) <= budget else (low, middle)
+    return low

@@ -1,0 +1,78 @@
+"""Make `module.weight` give the whole weight, while `module.parameters()` gives the shard."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.eval_frame import skip_code
+
+from opbuild.deepcompile.directory import locate
+
+Weight = tuple[str, tuple[int, ...], torch.dtype]
+
+
+class _Printing(threading.local):
+    active = False
+
+
+_printing = _Printing()
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor) -> Tensor:
+        ctx.engine, ctx.index = locate(shard)
+        ctx.set_materialize_grads(False)
+        weight: Tensor = ctx.engine.gather(ctx.index)
+        return weight
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor | None) -> None:
+        if grad is not None:
+            ctx.engine.reduce(ctx.index, grad)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _read_eagerly(shard: Tensor) -> Any:
+    return shard if _printing.active else _Gather.apply(shard)
+
+
+def _gathering_property(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> property:
+    def read(module: nn.Module) -> Any:
+        shard = module._parameters[name]
+        if torch.compiler.is_dynamo_compiling():
+            return torch.ops.opbuild_dc.gather(shard, shape, dtype)
+        return _read_eagerly(shard)
+
+    skip_code(read.__code__)  # traced as part of its caller, never compiled as a graph of its own
+    return property(read)
+
+
+@functools.cache
+def _sharded_class(base: type[nn.Module], weights: tuple[Weight, ...]) -> type[nn.Module]:
+    """Like modules get one class, so that they can share compiled graphs."""
+
+    def extra_repr(module: nn.Module) -> str:
+        # Many modules look at their weights here, and one rank alone may print the model.
+        before, _printing.active = _printing.active, True
+        try:
+            return base.extra_repr(module)
+        finally:
+            _printing.active = before
+
+    members: dict[str, Any] = {weight[0]: _gathering_property(*weight) for weight in weights}
+    # Libraries look classes up by name: transformers does, to collect hidden states.
+    members.update(
+        __module__=base.__module__, __qualname__=base.__qualname__, extra_repr=extra_repr
+    )
+    return type(base.__name__, (base,), members)
+
+
+def gather_on_read(module: nn.Module, weights: Iterable[Weight]) -> None:
+    module.__class__ = _sharded_class(type(module), tuple(weights))

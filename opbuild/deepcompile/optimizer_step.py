@@ -1,0 +1,228 @@
+"""Lets a stock optimizer step a sharded model, through torch's optimizer hooks.
+
+Within a budget, the step runs a chunk of parameters at a time. That bounds the optimizer's
+temporaries, and lets offloaded state stream through the device: while one chunk is updated, the
+next arrives and the last leaves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from opbuild.deepcompile.directory import find_engine
+from opbuild.deepcompile.optimizer_state import elementwise_state, is_offloaded
+from opbuild.deepcompile.timeline import step_chunks
+from opbuild.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from opbuild.deepcompile.engine import Engine
+
+_ELEMENTWISE: tuple[type[Optimizer], ...] = (
+    optim.SGD,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.ASGD,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+)
+# By name, to catch other libraries' versions too. Each uses a whole tensor's shape or norm.
+_NOT_ELEMENTWISE = (
+    "lbfgs",
+    "adafactor",
+    "muon",
+    "sparseadam",
+    "lamb",
+    "lars",
+    "shampoo",
+    "soap",
+    "novograd",
+)
+_HIDDEN = "_deepcompile_hidden_params"
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_adopt)
+
+
+def shards_by_engine(optimizer: Optimizer) -> dict[Engine, list[int]]:
+    found: dict[Engine, list[int]] = {}
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if (engine := find_engine(param)) is not None:
+                found.setdefault(engine, []).append(engine.index_of[id(param)])
+    return found
+
+
+def _adopt(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """Put our hooks closest to the step, so that the user's own see the optimizer as it is."""
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    if _before_step not in before.values():
+        if not shards_by_engine(optimizer):
+            return
+        _check_elementwise(optimizer)
+        optimizer.register_step_pre_hook(_before_step)
+        after.move_to_end(optimizer.register_step_post_hook(_after_step).id, last=False)
+    before.move_to_end(next(key for key, hook in before.items() if hook is _before_step))
+
+
+def _check_elementwise(optimizer: Optimizer) -> None:
+    names = [base.__name__.lower().removesuffix("optimizer") for base in type(optimizer).__mro__]
+    if any(name.endswith(_NOT_ELEMENTWISE) for name in names):
+        raise UnsupportedError(
+            f"{type(optimizer).__name__} is not element-wise: it needs whole tensors, and a rank "
+            "holds flat parts of them.\n  Use an optimizer such as AdamW or SGD."
+        )
+
+
+def can_step_in_chunks(optimizer: Optimizer) -> bool:
+    """Others may count steps for a whole group, so they must be called once."""
+    step = inspect.unwrap(type(optimizer).step)
+    return any(step is inspect.unwrap(known.step) for known in _ELEMENTWISE)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    replaced = None
+    if (closure := args[1] if len(args) > 1 else kwargs.get("closure")) is not None:
+        with torch.enable_grad():
+            loss = closure()
+        others = {key: value for key, value in kwargs.items() if key != "closure"}
+        replaced = (args[0], lambda: loss, *args[2:]), others
+    engines = shards_by_engine(optimizer)
+    for engine in engines:
+        engine.finish_gradients(f"{type(optimizer).__name__}.step()")
+        engine.handle.drop_weights(engine.id)
+    budgeted = {engine: indices for engine, indices in engines.items() if engine.planner.strict}
+    if not can_step_in_chunks(optimizer):
+        if any(min(indices) < e.choice.offloaded_states for e, indices in budgeted.items()):
+            raise UnsupportedError(
+                f"memory_budget needs optimizer state offloaded, which {type(optimizer).__name__} "
+                "does not allow.\n  Raise the budget, or use one of torch.optim's own optimizers."
+            )
+    elif budgeted:
+        for engine, indices in budgeted.items():
+            _ChunkedStep(optimizer, engine).run(indices)
+        # torch runs the step next, and must find only what is still to do.
+        vars(optimizer)[_HIDDEN] = [group["params"] for group in optimizer.param_groups]
+        for group in optimizer.param_groups:
+            group["params"] = [p for p in group["params"] if find_engine(p) not in budgeted]
+    return replaced
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for group, params in zip(
+        optimizer.param_groups, vars(optimizer).pop(_HIDDEN, ()), strict=False
+    ):
+        group["params"] = params
+    for engine, indices in shards_by_engine(optimizer).items():
+        stepped = [index for index in indices if engine.params[index].shard.grad is not None]
+        engine.states.observe(optimizer, stepped)
+
+
+@contextlib.contextmanager
+def _only(optimizer: Optimizer, shards: Sequence[Tensor]) -> Iterator[None]:
+    groups, wanted = optimizer.param_groups, set(map(id, shards))
+    everything = [group["params"] for group in groups]
+    try:
+        for group in groups:
+            group["params"] = [param for param in group["params"] if id(param) in wanted]
+        yield
+    finally:
+        for group, params in zip(groups, everything, strict=True):
+            group["params"] = params
+
+
+class _ChunkedStep:
+    """Device buffers all belong to the compute stream, and are held until it has waited."""
+
+    def __init__(self, optimizer: Optimizer, engine: Engine) -> None:
+        self.optimizer, self.engine = optimizer, engine
+        self.accelerator = engine.settings.accelerator
+        self.compute = self.accelerator.current_stream()
+        self.inbound, self.outbound = _streams(self.accelerator, engine.settings.device)
+        self.homes: dict[tuple[int, str], Tensor] = {}
+
+    def run(self, indices: Sequence[int]) -> None:
+        params, work = self.engine.params, self.engine.planner.work
+        due = {index for index in indices if params[index].shard.grad is not None}
+        planned = step_chunks(work.params, work.bucket_bytes // work.world)
+        planned.append(sorted(due.difference(*planned)))  # frozen since their backward pass
+        chunks = [chunk for whole in planned if (chunk := [i for i in whole if i in due])]
+        # The hooks wrap the outermost layer, and must not run again.
+        step = type(self.optimizer).step
+        while getattr(step, "hooked", False):
+            step = step.__wrapped__  # type: ignore[attr-defined]
+        leaving: list[Tensor] = []
+        try:
+            if chunks:
+                self._fetch(chunks[0])
+            for chunk, following in zip(chunks, [*chunks[1:], []], strict=False):
+                self.compute.wait_stream(self.inbound)
+                self._fetch(following)
+                with _only(self.optimizer, [params[index].shard for index in chunk]):
+                    step(self.optimizer)
+                if leaving:
+                    self.compute.wait_stream(self.outbound)
+                leaving = self._send(chunk)
+        finally:
+            # The user may read the state on the host as soon as step() returns.
+            self.compute.wait_stream(self.inbound)
+            self.outbound.synchronize()
+
+    def _entries(self, chunk: Sequence[int]) -> list[tuple[int, dict[str, Any], str]]:
+        params = self.engine.params
+        return [
+            (i, *entry)
+            for i in chunk
+            for entry in elementwise_state(self.optimizer, params[i].shard)
+        ]
+
+    def _copy(self, stream: Any, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        if pairs:
+            stream.wait_stream(self.compute)
+            with self.accelerator.stream(stream):
+                for target, source in pairs:
+                    target.copy_(source, non_blocking=True)
+                    self.engine.states.moved_bytes += source.nbytes
+
+    def _fetch(self, chunk: Sequence[int]) -> None:
+        pairs = []
+        for index, state, key in self._entries(chunk):
+            if is_offloaded(home := state[key]):
+                self.homes[index, key] = home
+                state[key] = torch.empty(
+                    home.shape, dtype=home.dtype, device=self.engine.settings.device
+                )
+                pairs.append((state[key], home))
+        self._copy(self.inbound, pairs)
+
+    def _send(self, chunk: Sequence[int]) -> list[Tensor]:
+        pairs = []
+        for index, state, key in self._entries(chunk):
+            if index < self.engine.choice.offloaded_states:
+                value, home = state[key], self.homes.get((index, key))
+                state[key] = self.engine.states.host_buffer(value) if home is None else home
+                pairs.append((state[key], value))
+        self._copy(self.outbound, pairs)
+        return [value for _, value in pairs]
+
+
+@functools.cache
+def _streams(accelerator: Any, device: torch.device) -> tuple[Any, Any]:
+    return accelerator.Stream(), accelerator.Stream()

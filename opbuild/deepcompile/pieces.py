@@ -1,0 +1,75 @@
+"""Shows `torch.distributed.checkpoint` a flat shard as boxes of the whole tensor.
+
+A checkpoint so holds tensors in their own shapes, whatever the number of ranks that wrote it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+Shape = tuple[int, ...]
+
+
+def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
+    """The offsets and sizes of boxes that cover, in order, elements `start` to `stop` of a shape."""
+    if start >= stop:
+        return
+    if not shape:
+        yield (), ()
+        return
+    inner = math.prod(shape[1:])
+    while start < stop:
+        row, column = divmod(start, inner)
+        if column == 0 and (rows := (stop - start) // inner):
+            yield (row, *[0] * len(shape[1:])), (rows, *shape[1:])
+            start += rows * inner
+        else:
+            end = min(inner, column + stop - start)
+            for offsets, sizes in boxes(shape[1:], column, end):
+                yield (row, *offsets), (1, *sizes)
+            start += end - column
+
+
+class Pieces(Tensor):
+    """Has the whole tensor's shape and no data. Its methods are those that the planners ask for."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    parts: dict[torch.Size, Tensor]
+
+    @staticmethod
+    def of(shard: Tensor, shape: Shape, rank: int) -> Pieces:
+        shard = shard.detach()
+        pieces = torch.empty((), dtype=shard.dtype, device="cpu").expand(shape).as_subclass(Pieces)
+        pieces.parts = {}
+        start, used = rank * shard.numel(), 0
+        for offsets, sizes in boxes(shape, start, min(start + shard.numel(), math.prod(shape))):
+            count = math.prod(sizes)
+            pieces.parts[torch.Size(offsets)] = shard[used : used + count].view(sizes)
+            used += count
+        return pieces
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        return [ChunkStorageMetadata(offsets, part.shape) for offsets, part in self.parts.items()]
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[WriteItem]:
+        return [
+            WriteItem(
+                MetadataIndex(fqn, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, TensorProperties(self.dtype), self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
+        return self.parts[torch.Size(index.offset or ())]

@@ -1,0 +1,136 @@
+"""Proposes this rank's level on the ladder, from the graphs that it has seen run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from opbuild.deepcompile import ladder
+from opbuild.deepcompile.runtime import logger
+from opbuild.deepcompile.sizes import format_bytes
+from opbuild.deepcompile.timeline import Choice, ParamSizes, Run, Workload, simulate
+
+
+@dataclass(frozen=True)
+class Proposal:
+    level: int
+    least: int = 0  # the budget that would do, if this one does not
+
+
+class Planner:
+    """Plans for the largest micro-batch so far, so that the plan settles and stays put.
+
+    A model that compiles to several graphs shows what it needs only at the end of its forward
+    pass. Until then, a pass that differs from the one on record runs at the most frugal level.
+    """
+
+    def __init__(self, work: Workload, budget: int, strict: bool) -> None:
+        self.work = work
+        self.budget = budget
+        self.strict = strict  # the user set the budget: offload to meet it, and fail if that fails
+        self.known = False
+        self.proposal = Proposal(0)
+        self._settled = 0
+        self._runs: list[Run] = []
+        self._eager: set[int] = set()
+        self._training = self._exploring = self._warned = False
+        self._evaluated: list[tuple[Run, int]] = []
+
+    def start(self, training: bool) -> None:
+        self._runs, self._eager = [], set()
+        self._training, self._exploring = training, False
+        self.proposal = Proposal(self._settled)
+
+    def offloadable_before(self) -> int:
+        """How many activations earlier graphs of this pass could offload."""
+        return sum(len(run.footprint.offloadable) for run in self._runs[:-1])
+
+    def saved_bytes(self, choice: Choice) -> int:
+        """What the estimate expects to be held for the backward pass when the forward one ends."""
+        timeline = simulate(self.work, choice)
+        row = max(0, timeline.rows.index(("loss", "loss")) - 1)
+        eager = self.work.eager - choice.kept
+        return timeline.activations[row] + sum(self.work.params[i].weight for i in eager)
+
+    def enter(self, run: Run) -> None:
+        position = len(self._runs)
+        self._runs.append(run)
+        if not self._training:
+            self.proposal = self._evaluate(run)
+        elif position < len(self.work.runs) and self.work.runs[position].covers(run):
+            self._runs[-1] = self.work.runs[position]
+        elif self._is_whole_pass(run):
+            self._record()
+        else:
+            self._explore()
+
+    def read_eagerly(self, index: int) -> None:
+        self._eager.add(index)
+        if self._training and index not in self.work.eager:
+            self._explore()
+
+    def finish(self) -> None:
+        if self._training and (self._exploring or not self.known):
+            self._record()
+
+    def update(self, *, other: int = 0, params: tuple[ParamSizes, ...] | None = None) -> None:
+        """Plan again if the device holds more than expected, or the parameters' needs changed."""
+        grown = other > self.work.other + (self.budget // 500 if self.known else 0)
+        if not grown and params in (None, self.work.params):
+            return
+        self.work = replace(
+            self.work, other=max(other, self.work.other), params=params or self.work.params
+        )
+        self._evaluated.clear()
+        if not self.known or self._exploring or self.proposal.least:
+            return
+        proposal = self._solve(self.work)
+        self._settled = proposal.level
+        self.proposal = Proposal(proposal.level)
+        if proposal.least and not self._warned:
+            self._warned = True
+            logger.warning(
+                "Tensors outside the model now take %s, so training needs %s and will exceed "
+                "memory_budget. Free them (the last step's outputs?), or raise the budget.",
+                format_bytes(self.work.other),
+                format_bytes(proposal.least),
+            )
+
+    def _is_whole_pass(self, run: Run) -> bool:
+        alone = len(self._runs) == 1 and not self._eager and not self.work.eager
+        return alone and run.footprint.ends_call and len(run.params) == len(self.work.params)
+
+    def _explore(self) -> None:
+        self._exploring = True
+        self.proposal = Proposal(ladder.FRUGAL if self.strict else 0)
+
+    def _record(self) -> None:
+        work = replace(self.work, runs=tuple(self._runs), eager=self.work.eager | self._eager)
+        self._exploring = False
+        self.proposal = self._solve(work)
+        if not self.proposal.least:
+            self.work, self.known, self._settled = work, True, self.proposal.level
+
+    def _evaluate(self, run: Run) -> Proposal:
+        """Without autograd nothing is saved, so each graph can be planned alone."""
+        level = next((level for seen, level in self._evaluated if seen.covers(run)), None)
+        if level is None:
+            params = self.work.params
+            if not self.known:  # there are neither gradients nor optimizer state yet
+                params = tuple(replace(param, staged=0, state=0) for param in params)
+            work = replace(self.work, params=params, runs=(run,), eager=frozenset(), trains=False)
+            proposal = self._solve(work)
+            if proposal.least:
+                return proposal
+            level = proposal.level
+            self._evaluated = [(s, at) for s, at in self._evaluated if not run.covers(s)]
+            self._evaluated.append((run, level))
+        if len(self._runs) > 1:
+            level = min(level, self.proposal.level)
+        return Proposal(min(level, self._settled) if self.known else level)
+
+    def _solve(self, work: Workload) -> Proposal:
+        low = ladder.bottom(work) if self.strict else 0
+        level = ladder.highest_fitting(work, self.budget, low, ladder.top(len(work.params)))
+        if level is not None:
+            return Proposal(level)
+        return Proposal(low, ladder.needs(work, low) if self.strict else 0)

@@ -1,0 +1,144 @@
+"""Small models, their batches, and the single-process gradients that sharding must reproduce."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from opbuild import deepcompile as dc
+
+VOCAB = 53
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.up = nn.Linear(width, 2 * width + 1)
+        self.down = nn.Linear(2 * width + 1, width)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+class Net(nn.Module):
+    """A language model in miniature. No size divides by 2 or by 3 unless `width` does."""
+
+    def __init__(self, width=11, depth=2, tied=False, recompute=None, breaks=False):
+        super().__init__()
+        self.embed = nn.Embedding(VOCAB, width)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+        self.head = nn.Linear(width, VOCAB, bias=False)
+        self.recompute, self.breaks = recompute, breaks
+        if tied:
+            self.head.weight = self.embed.weight
+            nn.init.normal_(self.head.weight, std=0.3)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            if self.recompute:
+                x = checkpoint(block, x, use_reentrant=self.recompute == "reentrant")
+            else:
+                x = block(x)
+            if self.breaks:
+                torch._dynamo.graph_break()
+        return nn.functional.cross_entropy(self.head(x).float().flatten(0, 1), tokens.flatten())
+
+
+class CausalLM(nn.Module):
+    """Gives a transformers model the signature of the others."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, tokens):
+        return self.inner(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+def llama(**changes):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 37, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    return LlamaForCausalLM(LlamaConfig(**{"vocab_size": VOCAB, **sizes, **heads, **changes}))
+
+
+def seeded(build, *args, **kwargs):
+    torch.manual_seed(0)
+    return build(*args, **kwargs)
+
+
+def tokens(seed, length=7, batch=2):
+    return torch.randint(VOCAB, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+def rank_and_world(group):
+    return (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
+
+
+def pair(model, group=None, backend="eager", **options):
+    """A sharded model, and an unsharded copy of it on the same device."""
+    plain = copy.deepcopy(model)
+    sharded = dc.shard(model, group=group, backend=backend, **options)
+    return sharded, plain.to(next(sharded.parameters()).device)
+
+
+def backward_both(sharded, plain, group, batch=tokens, seed=0):
+    """One micro-batch: each rank's own through `sharded`, and the mean of all through `plain`."""
+    rank, world = rank_and_world(group)
+    device = next(plain.parameters()).device
+    loss = sharded(batch(seed * world + rank))
+    loss.backward()
+    for other in range(world):
+        expected = plain(batch(seed * world + other).to(device))
+        (expected / world).backward()
+        if other == rank:
+            torch.testing.assert_close(loss, expected, atol=1e-5, rtol=1e-5)
+
+
+def part_of(whole, group):
+    rank, world = rank_and_world(group)
+    flat = whole.detach().flatten()
+    return nn.functional.pad(flat, (0, -len(flat) % world)).chunk(world)[rank]
+
+
+def assert_same_gradients(sharded, plain, group, atol=1e-5):
+    for (name, ours), theirs in zip(sharded.named_parameters(), plain.parameters(), strict=True):
+        assert (ours.grad is None) == (theirs.grad is None), name
+        if theirs.grad is not None:
+            error = (ours.grad - part_of(theirs.grad, group)).abs().max()
+            assert error <= atol, f"{name} is off by {error}"
+
+
+def assert_same_weights(sharded, plain, atol=1e-5):
+    expected = {name: value.cpu() for name, value in plain.state_dict().items()}
+    torch.testing.assert_close(dc.full_state_dict(sharded), expected, atol=atol, rtol=0)
+
+
+def train_both(sharded, plain, group, make_optimizer, steps=2, batch=tokens):
+    optimizers = [make_optimizer(model.parameters()) for model in (sharded, plain)]
+    for step in range(steps):
+        backward_both(sharded, plain, group, batch, step)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return optimizers
+
+
+def adam(params):
+    # A large eps, or rounding in a gradient that is nearly zero decides the sign of its update.
+    return torch.optim.AdamW(params, lr=1e-2, eps=1e-3)
+
+
+def least_budget(build, batch, group=None, **options):
+    """What a BudgetError states for this model and batch."""
+    model = dc.shard(build(), group=group, memory_budget=1, **{"backend": "eager", **options})
+    try:
+        model(batch)
+    except dc.BudgetError as error:
+        return error.least
+    raise AssertionError("one byte was enough")
