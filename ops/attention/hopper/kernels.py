@@ -14,8 +14,6 @@ from opbuild.ops.attention.hopper.rules import choose, family
 from opbuild.ops.attention.hopper.tiling import Launch, Tiling
 from opbuild.ops.attention.protocol import Kernel, Problem
 
-ENABLED = False
-
 
 class HopperKernels:
     """Attention for compute capability 9.0. `build(**variant)` returns a variant's module."""
@@ -25,8 +23,6 @@ class HopperKernels:
         self._entries: dict[tuple[Tiling, torch.dtype], Callable[..., None]] = {}
 
     def plan(self, problem: Problem) -> Kernel | None:
-        if not ENABLED:
-            return None
         launch = choose(problem, gpu_of(problem.device).multiprocessors)
         return None if launch is None else self.kernel(problem, launch)
 
