@@ -339,20 +339,21 @@ def load_op(name: str, *, device: torch.device | str | None = None, portable: bo
     if portable:
         if found := registry.find_portable(name):
             return found().load()
-        raise _unknown_op(name, "The portable set", registry.portable_entries(), [])
+        raise unknown_op(name, "The portable set", registry.portable_entries(), [])
     accelerator = get_accelerator(device)
     if (builder := accelerator.create_op_builder(name)) is not None:
         return builder.load()
     owner = f"Accelerator '{accelerator.name}'"
-    raise _unknown_op(name, owner, accelerator.op_builders(), registry.scan_failures(accelerator))
+    raise unknown_op(name, owner, accelerator.op_builders(), registry.scan_failures(accelerator))
 
 
-def _unknown_op(
+def unknown_op(
     name: str,
     owner: str,
     entries: list[registry.BuilderEntry],
     failures: list[registry.ScanFailure],
 ) -> UnknownOpError:
+    """Return the error for a name that none of `entries` has."""
     names = sorted({entry.name for entry in entries})
     spellings = [*names, *(entry.builder.__name__ for entry in entries)]
     return UnknownOpError(

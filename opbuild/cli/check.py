@@ -1,11 +1,13 @@
 """`opbuild check`: the conformance kit on the command line."""
 
+import contextlib
 import dataclasses
-import json
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from opbuild.cli import output
 
 if TYPE_CHECKING:
     from opbuild.testing import Result
@@ -27,19 +29,20 @@ def check(
         list[str] | None,
         typer.Option(help="A check, or a group such as 'ops' or 'memory'. May be repeated."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    as_json: output.JsonOption = False,
 ) -> None:
     """Check that an accelerator behaves as the interface says, and that its ops are right."""
     from opbuild.testing import runner
 
     runner.check_names(only or ())
-    subject = runner.resolve(accelerator)
-    results = runner.run_checks(subject, only or (), on_result=None if as_json else _show)
+    with output.stdout_reserved() if as_json else contextlib.nullcontext():
+        subject = runner.resolve(accelerator)
+        results = runner.run_checks(subject, only or (), on_result=None if as_json else _show)
     counts: Counter[str] = Counter(result.status for result in results)
     if as_json:
         fields = [field.name for field in dataclasses.fields(runner.Result) if field.compare]
         rows = [{name: getattr(result, name) for name in fields} for result in results]
-        typer.echo(json.dumps({"format": 1, "accelerator": subject.name, "checks": rows}, indent=2))
+        output.print_json(accelerator=subject.name, checks=rows)
     else:
         tally = ", ".join(f"{counts[status]} {status}" for status in _COLOURS if counts[status])
         typer.echo(f"\n{subject.name}: {tally}")

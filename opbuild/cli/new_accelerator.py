@@ -2,15 +2,13 @@
 
 import re
 import shlex
-import shutil
-import tempfile
 from pathlib import Path
-from string import Template
 from typing import Annotated
 
 import typer
 
 from opbuild import plugins
+from opbuild.cli.scaffold import write_project
 from opbuild.errors import InputError
 
 _TEMPLATES = Path(__file__).with_name("accelerator_template")
@@ -46,21 +44,6 @@ def _names(typed: str) -> dict[str, str]:
     }
 
 
-def _write(names: dict[str, str], target: Path) -> None:
-    # Written beside the target and renamed, so that a failure leaves no half of a package.
-    target.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(dir=target.parent, prefix=".opbuild-"))
-    try:
-        for path, template in _FILES.items():
-            file = staging / target.name / Template(path).substitute(names)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            text = (_TEMPLATES / template).read_text(encoding="utf-8")
-            file.write_text(Template(text).substitute(names), encoding="utf-8")
-        (staging / target.name).rename(target)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
 def new_accelerator(
     name: Annotated[str, typer.Argument(help="What users will select it by, such as 'acme-npu'.")],
     directory: Annotated[
@@ -70,12 +53,7 @@ def new_accelerator(
     """Write an installable accelerator package that passes `opbuild check`."""
     names = _names(name)
     target = directory / names["distribution"]
-    try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise InputError(f"{target} already exists. Move it away, or choose another --dir.")
-        _write(names, target)
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {error}. Choose another --dir.") from error
+    write_project(target, _TEMPLATES, _FILES, names)
     location = shlex.quote(str(target if target.is_absolute() else f"./{target}"))
     typer.echo(
         f"Wrote {target}. Next:\n  pip install -e {location}\n  opbuild check {names['name']}"

@@ -48,14 +48,14 @@ def all_builders(accelerator: Accelerator) -> list[type[OpBuilder]]:
 
 def builders_for(typed: str, accelerator: Accelerator) -> list[type[OpBuilder]]:
     from opbuild.builder import OpBuilder
-    from opbuild.discovery import _unknown_op
+    from opbuild.discovery import unknown_op
 
     place, _, name = (typed, "", "") if typed.endswith(".py") else typed.rpartition(":")
     if not place:
         if found := accelerator.get_op_builder(typed):
             return [found]
         owner, failures = f"Accelerator '{accelerator.name}'", registry.scan_failures(accelerator)
-        raise _unknown_op(typed, owner, accelerator.op_builders(), failures)
+        raise unknown_op(typed, owner, accelerator.op_builders(), failures)
     module = _import(place)
     builders = {
         attribute: value

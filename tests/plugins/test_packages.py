@@ -9,16 +9,15 @@ import random
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-import typer
 from typer.testing import CliRunner
 
 import opbuild
-from opbuild.cli.check import check
-from opbuild.cli.new_accelerator import new_accelerator
+from opbuild.cli.app import app
 from opbuild.discovery import find_accelerator
 from opbuild.errors import CompileError, InputError
 from opbuild.ops.attention import reference
@@ -27,9 +26,7 @@ from opbuild.testing import run_checks
 EXAMPLE = Path(__file__).parents[2] / "examples" / "opbuild-opencl"
 
 
-def command(function, *arguments):
-    app = typer.Typer()
-    app.command()(function)
+def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
@@ -38,7 +35,7 @@ def work(tmp_path_factory):
     """Both packages, with `site` as the only place where they are installed."""
     work = tmp_path_factory.mktemp("packages é")
     shutil.copytree(EXAMPLE, work / "opbuild-opencl")
-    command(new_accelerator, "Acme-NPU", "--dir", work)
+    command("new", "accelerator", "Acme-NPU", "--dir", work)
     pip = [
         sys.executable,
         "-m",
@@ -81,7 +78,7 @@ def python(work, *arguments, **variables):
 
 
 def test_a_generated_package_passes_the_kit(installed):
-    result = command(check, "acme-npu")
+    result = command("check", "acme-npu")
     assert result.exit_code == 0, result.output
     assert "passed   ops.attention" in result.output
     assert "skipped  graphs.replay         supports('graphs') is false" in result.output
@@ -113,30 +110,37 @@ def test_installing_them_does_not_change_the_default(installed):
 @pytest.mark.parametrize("name", ["", "9lives", "a b", "../up", "é", "npu-", 'a"b', "CUDA"])
 def test_a_name_that_cannot_work_writes_nothing(tmp_path, name):
     with pytest.raises(InputError):
-        command(new_accelerator, name, "--dir", tmp_path)
+        command("new", "accelerator", name, "--dir", tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 
 def test_generating_never_overwrites(tmp_path):
-    command(new_accelerator, "npu", "--dir", tmp_path)
+    command("new", "accelerator", "npu", "--dir", tmp_path)
     edited = tmp_path / "opbuild-npu" / "README.md"
     edited.write_text("mine")
     with pytest.raises(InputError, match="already exists"):
-        command(new_accelerator, "npu", "--dir", tmp_path)
+        command("new", "accelerator", "npu", "--dir", tmp_path)
     with pytest.raises(InputError, match="Cannot write"):
-        command(new_accelerator, "npu", "--dir", edited)
+        command("new", "accelerator", "npu", "--dir", edited)
     assert edited.read_text() == "mine"
 
 
 def test_check_exits_with_1_and_names_the_member(site):
     site.accelerator("wrong", "def device_count(self): return 0")
-    result = command(check, "wrong", "--only", "device.identity")
+    result = command("check", "wrong", "--only", "device.identity")
     assert result.exit_code == 1
     assert "device_count: gave 0" in result.output
-    report = json.loads(command(check, "wrong", "--only", "device.identity", "--json").stdout)
+    report = json.loads(command("check", "wrong", "--only", "device.identity", "--json").stdout)
     assert [(row["status"], row["member"]) for row in report["checks"]] == [
         ("failed", "device_count")
     ]
+
+
+def test_list_shows_who_loses_a_clash(site):
+    source = "import opbuild\nclass MineBuilder(opbuild.OpBuilder): NAME = 'attention'"
+    site.install("lib-mine", {"lib_mine.py": source}, builders=["cpu = lib_mine"])
+    (row,) = (line for line in command("list").stdout.splitlines() if "lib-mine" in line)
+    assert "Hidden by opbuild.builders.cpu.attention" in row
 
 
 def test_the_example_imports_only_public_names():
@@ -189,6 +193,22 @@ def test_an_error_in_opencl_source_names_the_file_and_line(opencl, tmp_path):
 
     with pytest.raises(CompileError, match=r"bad\.cl:2.*nonsense"):
         BadBuilder().build()
+
+
+def test_a_plugins_compiler_gets_the_lock_and_bundles(opencl, tmp_path, monkeypatch):
+    compiler, compiled = type(opencl.create_op_builder("attention").compiler()), []
+    compile_ = compiler.compile
+    monkeypatch.setattr(compiler, "compile", lambda *args: compiled.append(1) or compile_(*args))
+    monkeypatch.setenv("OPBUILD_CACHE_DIR", str(tmp_path / "cache"))
+    with ThreadPoolExecutor(4) as pool:
+        paths = set(pool.map(lambda _: opencl.create_op_builder("attention").build(), range(4)))
+    assert len(paths) == len(compiled) == 1
+    bundle = tmp_path / "bundle"
+    assert command("build", "attention", "--accelerator", "opencl", "--out", bundle).exit_code == 0
+    monkeypatch.setenv("OPBUILD_PREBUILT", str(bundle))
+    monkeypatch.setenv("OPBUILD_NO_JIT", "1")
+    builder = opencl.create_op_builder("attention")
+    assert [builder.build(**v).is_relative_to(bundle) for v in builder.variants()] == [True] * 3
 
 
 RUN_A_MODEL = """
