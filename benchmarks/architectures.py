@@ -89,8 +89,13 @@ def build(name, device="cuda", dtype=torch.float16, tiny=False):
     if name == "pipeline":
         return _pipeline(device, dtype, tiny)
     torch.manual_seed(0)
-    with torch.device(device):
-        model = _construct(name, tiny)
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float16)  # Every dtype gets the same values, in half the memory.
+    try:
+        with torch.device(device):
+            model = _construct(name, tiny)
+    finally:
+        torch.set_default_dtype(before)
     return torch.nn.Module.to(model, dtype).eval().requires_grad_(False)
 
 

@@ -11,7 +11,8 @@ import torch
 from opbuild.discovery import get_accelerator
 from opbuild.errors import InputError
 from opbuild.models.fused import fuse, fusion_of
-from opbuild.models.graphs.known import ModelRunner, is_a
+from opbuild.models.graphs.known import ModelRunner, OwnerCall, is_a
+from opbuild.models.graphs.scan import RUNNER_SLOT
 from opbuild.models.report import Report
 from opbuild.models.wrappers import GraphedModel
 
@@ -27,9 +28,6 @@ _KNOWN = (
     "CLIPTextModel",
     "CLIPTextModelWithProjection",
 )
-# Where `Module.compile` puts its result. Using it leaves `forward` to accelerate and to the fused
-# blocks, and torch leaves it out of copies and pickles.
-_SLOT = "_compiled_call_impl"
 
 
 def optimize(x: _Target) -> _Target:
@@ -44,8 +42,8 @@ def optimize(x: _Target) -> _Target:
             found = True
             fuse(model)
             for label, module in _graphed_modules(name, model):
-                if vars(module).get(_SLOT) is None:
-                    vars(module)[_SLOT] = ModelRunner(model, module._call_impl, label)
+                if vars(module).get(RUNNER_SLOT) is None:
+                    vars(module)[RUNNER_SLOT] = ModelRunner(model, OwnerCall(module), label)
     if not found:
         _log.warning("optimize() found nothing to speed up.\n%s", optimization_report(x))
     elif _log.isEnabledFor(logging.INFO):
@@ -59,7 +57,7 @@ def restore(x: _Target) -> _Target:
         for name, model in _known_models(path, component, skip_compiled=False):
             for _, module in _graphed_modules(name, model):
                 if runner := _runner_of(module):
-                    del vars(module)[_SLOT]
+                    del vars(module)[RUNNER_SLOT]
                     runner.release()
             if fusion := fusion_of(model):
                 fusion.undo()
@@ -111,12 +109,12 @@ def _components(x: object, caller: str) -> list[tuple[str, torch.nn.Module]]:
 
 
 def _runner_of(module: torch.nn.Module) -> ModelRunner | None:
-    runner = vars(module).get(_SLOT)
+    runner = vars(module).get(RUNNER_SLOT)
     return runner if isinstance(runner, ModelRunner) else None
 
 
 def _is_compiled(module: torch.nn.Module) -> bool:
-    in_place = vars(module).get(_SLOT) is not None and _runner_of(module) is None
+    in_place = vars(module).get(RUNNER_SLOT) is not None and _runner_of(module) is None
     return in_place or "_orig_mod" in module._modules
 
 

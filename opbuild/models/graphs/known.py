@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import numbers
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from opbuild.models.graphs.runner import GraphRunner
-from opbuild.models.graphs.scan import package_of
+from opbuild.models.graphs.scan import Caller, package_of
 from opbuild.models.graphs.state import Snapshot
 
 # These turn a Python timestep into an int64 or float64 tensor. Other models round it.
@@ -49,6 +50,23 @@ def _invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if type(residuals) is list:
         kwargs["down_intrablock_additional_residuals"] = residuals.copy()
     return function(*args, **kwargs)
+
+
+class OwnerCall(Caller):
+    """Calls a module, hooks and all, on behalf of the runner that the module holds."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = weakref.ref(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OwnerCall, self._roots()
+
+    def _roots(self) -> tuple[object, ...]:
+        return (self._module(),)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        return module._call_impl(*args, **kwargs)
 
 
 class ModelRunner(GraphRunner):

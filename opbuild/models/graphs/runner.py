@@ -88,10 +88,13 @@ class GraphRunner(Caller):
             raise InputError(f"max_graphs must be a whole number of 1 or more; got {max_graphs!r}.")
         self._function = function
         single = isinstance(watch, torch.nn.Module | torch.Tensor)
-        self._roots = (function, watch) if single else (function, *watch)
+        self._watch = (watch,) if single else (*watch,)
         self._max_graphs = max_graphs
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._start()
+
+    def _roots(self) -> tuple[object, ...]:
+        return self._function, *self._watch
 
     def _start(self) -> None:
         self._accelerator: tuple[Accelerator | None, bool] = None, False
@@ -314,7 +317,7 @@ class GraphRunner(Caller):
     def _rescan(self) -> Snapshot:
         # The old snapshot may be the last holder of weights that have been removed.
         self._snapshot = None
-        scan = Scan(self._roots)
+        scan = Scan(self._roots())
         self._bury()
         tokens = (*scan.tokens, scan.obstacle)
         state = self._states.pop(tokens, None) or State(scan, _undertaker(self))

@@ -12,6 +12,7 @@ import functools
 import numbers
 import sys
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,6 +32,9 @@ _OPAQUE = (
     *("torch._dynamo", "torch._ops", "torch._library", "torch.distributed"),
     *("opbuild.models.fused.fusion", "triton", "logging", "threading", "typing"),
 )
+# Where `Module.compile` puts its result. A runner there leaves `forward` to accelerate and to the
+# fused blocks, and torch leaves it out of copies and pickles.
+RUNNER_SLOT = "_compiled_call_impl"
 _SCALARS = CONSTANTS | {float}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _UNREAD_BY_FORWARD = frozenset(vars(torch.nn.Module())) - {
@@ -44,7 +48,8 @@ _ABSENT = object()
 class Caller:
     """Has counters and caches of its own, and reads only what its roots lead to."""
 
-    _roots: tuple[object, ...]
+    def _roots(self) -> tuple[object, ...]:
+        raise NotImplementedError
 
 
 class _Same:
@@ -57,6 +62,16 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return other is self.value
+
+
+class _SameWhileAlive:
+    """The same, for an object that must not be kept alive."""
+
+    def __init__(self, value: object) -> None:
+        self.value = weakref.ref(value)
+
+    def __eq__(self, other: object) -> bool:
+        return other is not None and other is self.value()
 
 
 def _copy(mapping: Any) -> dict[Any, Any]:
@@ -100,6 +115,7 @@ class Scan:
         self.readings: list[object] = []
         self.routes: dict[int, torch.nn.Module] = {}
         """The embeddings and the modules above them: these decide which indices are in range."""
+        self.proxies: dict[int, object] = {}
         self._seen: dict[int, tuple[int, object]] = {}
         self._path: list[torch.nn.Module] = []
         try:
@@ -152,7 +168,7 @@ class Scan:
         elif issubclass(kind, functools.partial):
             self._visit((value.func, value.args, value.keywords))
         elif issubclass(kind, Caller):
-            self._visit(value._roots)
+            self._visit(value._roots())
         elif issubclass(kind, type):
             self._class(value)
         else:
@@ -218,6 +234,10 @@ class Scan:
     def _module(self, module: torch.nn.Module) -> None:
         self._path.append(module)
         attributes = self._watch_attributes(module)
+        if isinstance(runner := attributes.get(RUNNER_SLOT), Caller):
+            # With no cycle from a model through its runner, `del model` frees its memory at once.
+            self.objects[-1] = self.proxies[id(module)] = weakref.proxy(module)
+            self.attributes[-1][RUNNER_SLOT] = _SameWhileAlive(runner)
         self._visit(type(module))
         if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
             self.routes.update({id(each): each for each in self._path})

@@ -13,6 +13,7 @@ from opbuild.models.graphs.scan import Scan
 
 _address = torch.Tensor.data_ptr
 _stride = torch.Tensor.stride
+_class = attrgetter("__class__")
 _form = attrgetter("shape", "dtype")
 _requires_grad = attrgetter("requires_grad")
 _REMEMBERED_CALLS = 256
@@ -71,13 +72,13 @@ class Snapshot:
         self._strides = list(map(_stride, scan.tensors))
         self._forms = list(map(_form, scan.tensors))
         self._objects, self._attributes = scan.objects, scan.attributes
-        self._types = list(map(type, scan.objects))
+        self._types = list(map(_class, scan.objects))
         self._containers, self._contents = scan.containers, scan.contents
         self._empties = scan.empties
         self._ordered, self._orders = scan.ordered, list(map(tuple, scan.ordered))
         self._probes, self._readings = scan.probes, scan.readings
         self._routes = [
-            (module, table, name, child)
+            (scan.proxies.get(id(module), module), table, name, child)
             for module in scan.routes.values()
             for table in ("_modules", "_parameters")
             for name, child in vars(module)[table].items()
@@ -100,7 +101,7 @@ class Snapshot:
                 and self._addresses == list(map(_address, self.tensors))
                 and all(vars(m)[table].get(name) is child for m, table, name, child in self._routes)
             )
-        except RuntimeError:
+        except (RuntimeError, ReferenceError):
             return False
 
     def rest_holds(self) -> bool:
@@ -111,7 +112,7 @@ class Snapshot:
                 self._attributes == list(map(vars, self._objects))
                 and self._contents == self._containers
                 and not any(self._empties)
-                and self._types == list(map(type, self._objects))
+                and self._types == list(map(_class, self._objects))
                 and self._orders == list(map(tuple, self._ordered))
                 and self._forms == list(map(_form, self.tensors))
                 and self._strides == list(map(_stride, self.tensors))
