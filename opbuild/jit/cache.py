@@ -15,6 +15,7 @@ from opbuild.jit.spec import BuildSpec
 from opbuild.jit.trust import require_trusted
 
 MANIFEST = "manifest.json"
+_RECORD_FIELDS = {"headers", "system_headers", "binding", "targets", "traits"}
 
 log = logging.getLogger("opbuild.jit")
 
@@ -49,7 +50,8 @@ def watch_lists(root: Path, recipe: Json) -> Iterator[Json]:
     folder = index_dir(root, recipe)
     for path in list_dir(folder):
         record = read_json(path)
-        if record is not None and path.name == f"{key.digest(record)}.json":
+        whole = record is not None and path.name == f"{key.digest(record)}.json"
+        if record and whole and record.keys() >= _RECORD_FIELDS:
             yield record
 
 
@@ -64,9 +66,11 @@ def read_manifest(entry: Path) -> Json | None:
     if any("/" in name or "\0" in name or name in ("", ".", "..") for name in files):
         return None
     parts = [manifest.get(part) for part in ("recipe", "watched", "headers")]
+    if not all(isinstance(part, dict) for part in parts):
+        return None
     if not entry.name.endswith(f"-{key.digest(parts)}"):
         return None
-    return manifest
+    return manifest if manifest["watched"].keys() >= _RECORD_FIELDS else None
 
 
 def verified_artifact(entry: Path) -> Path | None:

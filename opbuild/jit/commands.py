@@ -3,6 +3,9 @@
 nvcc hands its arguments to a shell and splits them at commas, and depfiles cannot spell every
 path. So a path or a macro with unusual characters reaches the tools through a symlink or a
 generated header with a plain name.
+
+The engine's own flags are not in the key. A change to them that alters results needs a trait for
+`NativeCompiler.objection` to judge, so that caches rebuild and released bundles still load.
 """
 
 from __future__ import annotations

@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from opbuild.errors import BuildError
@@ -82,7 +83,6 @@ def search_roots(spec: BuildSpec) -> dict[str, str]:
             if path and flag != "-L"
         ],
         "env": environment_includes(),
-        "opbuild": [BINDING_DIR],
     }
     return {
         f"{kind}{i}": path.rstrip("/") or "/"
@@ -100,17 +100,32 @@ def watch_list(spec: BuildSpec, compiled: Compiled) -> Json:
     """The index record of a build: everything a lookup needs to work out the same key."""
     roots = set(search_roots(spec).values())
     names: set[str] = set()
-    for header in {
-        os.path.abspath(h) if not os.path.isabs(h) else str(h) for h in compiled.headers
-    }:
-        inside = {header[len(root) + 1 :] for root in roots if header.startswith(root + "/")}
-        names |= inside or {header}
+    binding: set[str] = set()
+    for header in (str(Path(header).absolute()) for header in compiled.headers):
+        if header.startswith(BINDING_DIR + "/"):
+            binding.add(header[len(BINDING_DIR) + 1 :])
+        else:
+            inside = {header[len(root) + 1 :] for root in roots if header.startswith(root + "/")}
+            names |= inside or {header}
     return {
         "headers": sorted(names),
-        "system_headers": sorted(set(compiled.system_headers) - names),
+        "system_headers": sorted({*compiled.system_headers, *binding} - names),
+        "binding": binding_checksums(binding),
         "targets": list(spec.cuda_archs),
         "traits": dict(compiled.traits or {}),
     }
+
+
+def binding_checksums(names: Iterable[str]) -> dict[str, str]:
+    """Our own headers. They decide a rebuild in the cache, but a bundle outlives their release."""
+    return {name: _checksum_if_readable(f"{BINDING_DIR}/{name}") for name in sorted(names)}
+
+
+def _checksum_if_readable(path: str) -> str:
+    try:
+        return checksum(path)
+    except OSError:
+        return "unreadable"
 
 
 def header_paths(spec: BuildSpec, watched: Mapping[str, Any]) -> dict[str, str]:
@@ -144,13 +159,8 @@ def _present(root: str, names: Sequence[str], tops: Sequence[str]) -> Iterable[s
 
 
 def header_checksums(spec: BuildSpec, watched: Mapping[str, Any]) -> dict[str, str]:
-    sums = {}
-    for label, path in header_paths(spec, watched).items():
-        try:
-            sums[label] = checksum(path)
-        except OSError:
-            sums[label] = "unreadable"
-    return sums
+    paths = header_paths(spec, watched)
+    return {label: _checksum_if_readable(path) for label, path in paths.items()}
 
 
 def entry_key(recipe: Json, watched: Mapping[str, Any], headers: Mapping[str, str]) -> str:

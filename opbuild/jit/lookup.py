@@ -27,6 +27,8 @@ class Request:
         built, wanted = watched["targets"], list(self.spec.cuda_archs)
         if built != wanted and (exact or not targets.can_stand_in(built, wanted)):
             return f"targets: built for {';'.join(built)}, wanted {';'.join(wanted)}"
+        if exact and watched["binding"] != key.binding_checksums(watched["binding"]):
+            return "binding: built with the headers of another release"
         reason = self.compiler.objection(self.spec, watched["traits"], can_build)
         if reason and not self.to_run:
             cannot_run = self.compiler.objection(self.spec, watched["traits"], False)

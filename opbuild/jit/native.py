@@ -14,8 +14,6 @@ from opbuild.errors import InputError
 from opbuild.jit import loader, settings, targets, torch_install
 from opbuild.jit.spec import BuildSpec, Compiled, Compiler
 
-# Raise this when the engine's own flags change what it produces.
-_REVISION = "1"
 _STEERING_VARIABLES = ("GCC_EXEC_PREFIX", "COMPILER_PATH", "LD_RUN_PATH")
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _FOR_THIS_CPU = re.compile(r"-m(arch|cpu|tune)=native")
@@ -25,7 +23,7 @@ class NativeCompiler(Compiler):
     """Builds a shared library with the host compiler, nvcc and ninja."""
 
     def facts(self, spec: BuildSpec) -> Mapping[str, str]:
-        facts = {"revision": _REVISION, "machine": os.uname().machine}
+        facts = {"machine": os.uname().machine}
         # The limited API and DLPack's major version are the whole ABI of a light build.
         portable = uses_limited_api(spec)
         facts["python"] = "abi3" if portable else f"{sys.implementation.cache_tag}{sys.abiflags}"

@@ -1,0 +1,36 @@
+"""The manual's links lead somewhere, and its first example runs."""
+
+import re
+import sys
+
+from tests.package.test_install import ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in PAGES:
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_first_op_of_the_manual_runs(tmp_path):
+    page = (ROOT / "docs/writing-an-op.md").read_text()
+    for name, text in re.findall(r"```\w+\n(?://|#) (scale\.\w+)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(text)
+    assert run(sys.executable, "scale.py", cwd=tmp_path) == "[0.0, 2.0, 4.0]\n"
