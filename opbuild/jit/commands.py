@@ -229,7 +229,7 @@ class Commands:
         if spec.cuda_archs:
             macros["OPBUILD_CUDA"] = "1"
         result = self._macros_to_header([f"-D{k}={v}" for k, v in macros.items()], "variant")
-        result += [f"-I{self.alias(path)}" for path in (*spec.include_paths, key.BINDING_DIR)]
+        result += [f"-I{self.alias(path)}" for path in (*spec.include_paths, Path(key.BINDING_DIR))]
         for path in self.system_dirs:
             result += ["-isystem", self.alias(path)]
         return result

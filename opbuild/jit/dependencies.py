@@ -53,7 +53,8 @@ def read_depfile(path: Path, escaped_for_make: bool) -> list[str]:
 def headers_read(commands: Commands) -> tuple[list[Path], set[str]]:
     """(the op's own headers, the include names that it found elsewhere or only asked about)"""
     spec, tools, folder = commands.spec, commands.tools, commands.folder
-    outside = (*commands.system_dirs, *tools.host.include_dirs, *tools.nvcc_host.include_dirs)
+    outside = [*map(str, commands.system_dirs), *tools.host.include_dirs]
+    outside += tools.nvcc_host.include_dirs
     system = {os.path.realpath(path) + "/" for path in outside}
     roots = key.search_roots(spec)
     own_roots = tuple(os.path.realpath(source.parent) + "/" for source in spec.sources)

@@ -91,7 +91,7 @@ def find_toolchain(cuda: bool = False, who: str = "This op", any_host: bool = Fa
         for where in ("PREPEND", "APPEND")
     )
     separate = bool(settings.text("NVCC_CCBIN"))
-    refusals = []
+    refusals: list[str] = []
     for candidate in _host_compilers("NVCC_CCBIN" if separate else "CXX", refusals):
         newest = _newest_host(toolkit, candidate.family)
         if any_host or newest is None or candidate.version[0] <= newest:
