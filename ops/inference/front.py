@@ -99,8 +99,7 @@ class Inference(Op[Kernels]):
         batch, tokens, _ = qkv.shape
         if positions is not None:
             positions = checks.checked_positions(positions, qkv)
-        split = dense_rows(qkv).unflatten(2, (heads + 2 * cache.heads, cache.head_size))
-        split = split.transpose(1, 2)
+        split = qkv.view(batch, tokens, heads + 2 * cache.heads, cache.head_size).transpose(1, 2)
         query = qkv.new_empty((batch, heads, tokens, cache.head_size))
         rotary = (positions, rotary_dim, bool(interleaved), float(theta))
         traced = needs_dispatcher(qkv, positions)
@@ -111,7 +110,8 @@ class Inference(Op[Kernels]):
             else:
                 self._rotate_append(split, query, block, row, counter, *rotary)
 
-        keys, values = cache._write(layer, split[:, heads : heads + cache.heads], end, write)
+        shape = (batch, cache.heads, tokens, cache.head_size)
+        keys, values = cache._write(layer, shape, qkv, end, write)
         if qkv.requires_grad and torch.is_grad_enabled():
             return _cached_attention(query, qkv), keys, values
         return query, keys, values

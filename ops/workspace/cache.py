@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -83,7 +83,7 @@ class KVCache:
         def write(block: Tensor, row: int, counter: Tensor | None) -> None:
             self._workspace._append(block, key, value, row, counter)
 
-        return self._write(layer, key, end, write)
+        return self._write(layer, key.shape, key, end, write)
 
     def reset(self, layer: int | None = None, *, keep: int = 0) -> None:
         """Empty one layer, or all, but for the first `keep` tokens.
@@ -146,16 +146,21 @@ class KVCache:
                 self.reset(layer)
 
     def _write(
-        self, layer: int, key: Tensor, end: int | Tensor | None, write: Writer
+        self,
+        layer: int,
+        shape: Sequence[int],
+        like: Tensor,
+        end: int | Tensor | None,
+        write: Writer,
     ) -> tuple[Tensor, Tensor]:
-        """Check that tokens shaped like `key` fit, have `write` store them, and count them."""
+        """Check that keys of this shape and kind fit, have `write` store them, and count them."""
         self._check_layer(layer)
-        self._check_like(key)
+        self._check_keys(shape, like)
         if not self.is_allocated:
             raise InputError(
                 "This KV cache was released. Call retake(), then run the prompt again."
             )
-        block, batch, tokens = self._blocks[layer].tensor, key.size(0), key.size(2)
+        block, batch, tokens = self._blocks[layer].tensor, shape[0], shape[2]
         if isinstance(end, Tensor):
             write(block, 0, self._counter(end))
             self._set_length(layer, None)
@@ -163,7 +168,8 @@ class KVCache:
         end = self._host_end(layer, tokens, end)
         write(block, end, None)
         self._set_length(layer, end)
-        return block[0, :batch, :, :end], block[1, :batch, :, :end]
+        held = block[:, :batch, :, :end]
+        return held[0], held[1]
 
     def _set_length(self, layer: int, length: int | None) -> None:
         # Replays will move the length without telling the host.
@@ -216,8 +222,7 @@ class KVCache:
                 "for. Make it with more layers."
             )
 
-    def _check_like(self, key: Tensor) -> None:
-        shape = key.shape
+    def _check_keys(self, shape: Sequence[int], key: Tensor) -> None:
         if (
             len(shape) != 4
             or shape[0] > self.batch

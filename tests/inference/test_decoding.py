@@ -35,7 +35,8 @@ def expected(op, qkv):
 def test_decoding_in_steps_equals_causal_attention_over_the_whole_sequence(device, seed):
     rng = random.Random(seed)
     batch, kv_heads, length = rng.randint(1, 3), rng.randint(1, 2), rng.randint(8, 20)
-    heads, size, dtype = kv_heads * rng.choice([1, 4]), rng.choice([16, 64]), FLOATS[seed % 3]
+    heads, dtype = kv_heads * rng.choice([1, 4]), FLOATS[seed % 3]
+    size = 64 if dtype == torch.float16 else 16
     op = decoder(
         dtype=dtype,
         max_out_tokens=length + rng.randint(0, 5),

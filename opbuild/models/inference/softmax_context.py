@@ -77,7 +77,10 @@ class SoftmaxContextOp(ConfiguredOp):
         """
         qkv, config = query_key_value, self.config
         need = _need(qkv, heads, num_kv, layer_id, num_layers)
-        if not isinstance(norm_factor, (Real, torch.SymFloat)) or not abs(norm_factor) < math.inf:
+        if (
+            not isinstance(norm_factor, (float, Real, torch.SymFloat))
+            or not abs(norm_factor) < math.inf
+        ):
             raise InputError(f"norm_factor must be a finite number, and it is {norm_factor!r}.")
         batch, tokens, _ = qkv.shape
         prompt = tokens > 1 if is_prompt is None else bool(is_prompt)
@@ -87,9 +90,11 @@ class SoftmaxContextOp(ConfiguredOp):
 
         # Masks come first, so that a bad one leaves the cache as it was.
         width = tokens if prompt else _width(cache, layer_id, tokens, count)
-        given = {"attn_mask": None if no_masking else attn_mask, "alibi": alibi}
-        like = qkv[:, None].expand(batch, heads, tokens, -1)
-        mask, width = self._given_masks(given, like, width, None if prompt else count)
+        mask = None if no_masking else attn_mask
+        if mask is not None or alibi is not None:
+            given = {"attn_mask": mask, "alibi": alibi}
+            like = qkv[:, None].expand(batch, heads, tokens, -1)
+            mask, width = self._given_masks(given, like, width, None if prompt else count)
         mask = combined(mask, self._visible(qkv, width, prompt, count))
 
         rotates = config.rotary_dim > 0 and (config.rotate_half or config.rotate_every_two)
