@@ -104,6 +104,8 @@ def test_the_graphs_memory_goes_back_to_the_device(leave):
             s["total_size"] for s in torch.cuda.memory_snapshot() if any(s["segment_pool_id"])
         )
 
+    # The first capture sets aside cuBLAS's workspace for good.
+    generate(opbuild.optimize(pipeline(device="cuda")))
     gc.collect()
     before = reserved()
     pipe = opbuild.optimize(pipeline(device="cuda"))

@@ -150,6 +150,7 @@ def test_ever_larger_shapes_do_not_pile_up_in_the_pool(graph_device, monkeypatch
     accelerator = opbuild.get_accelerator()
     runner = GraphRunner(lambda x, n: (x.expand(n * unit) + 1).amax())
     x = torch.zeros(1, dtype=torch.uint8, device=graph_device)
+    replayed(runner, x, 1)
     gc.collect()
     accelerator.empty_cache()
     start = accelerator.memory_reserved()
@@ -315,6 +316,22 @@ def test_a_second_stream_waits_for_the_first_ones_replay():
     second.synchronize()
     assert finished.query()
     assert_close((early, late), tuple(inputs * 2))
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_the_clearing_of_cublas_workspaces():
+    # A long inner dimension makes cuBLAS split it, and sum the parts in its workspace.
+    runner, other = GraphRunner(lambda x: x.t() @ x), GraphRunner(torch.mm)
+    x = torch.randn(1 << 16, 128, dtype=torch.bfloat16, device="cuda")
+    replayed(other, x.t(), x)
+    other.release()
+    expected = replayed(runner, x)
+    torch._C._cuda_clearCublasWorkspaces()  # As torch.compile's "reduce-overhead" does.
+    torch.cuda.empty_cache()
+    assert torch.equal(runner(x), expected)
+    bystanders = [torch.zeros(8 << 20, device="cuda") for _ in range(8)]
+    assert torch.equal(runner(x), expected)
+    assert not any(each.any() for each in bystanders)
 
 
 def test_a_runner_inside_another_capture_is_part_of_it(graph_device):

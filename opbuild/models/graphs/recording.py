@@ -33,7 +33,7 @@ class _Pool:
 
 
 class Lane:
-    """One device's side stream and pool. Its graphs share memory, so they run one at a time.
+    """One device's streams and pool. Its graphs share memory, so they run one at a time.
 
     The runner's lock orders the host's side of that, and `turn` the device's.
     """
@@ -42,9 +42,12 @@ class Lane:
         self.accelerator = accelerator
         self.device = device
         with accelerator.device(device.index):
-            self.side = accelerator.Stream()
+            self._side = accelerator.Stream()
+            self._capture_stream = accelerator.Stream()
             self._done = accelerator.Event()
         self._last: object = None
+        self._workspace_pool = accelerator.graph_pool_handle()
+        self._workspace_graph: object = None
         self._pool: Callable[[], _Pool | None] = lambda: None
 
     def take_turn(self) -> Any:
@@ -62,12 +65,36 @@ class Lane:
     @contextlib.contextmanager
     def aside(self, stream: Any) -> Iterator[None]:
         """Run a block on the side stream, in `stream`'s order."""
-        self.side.wait_stream(stream)
+        self._side.wait_stream(stream)
         try:
-            with self.accelerator.stream(self.side):
+            with self.accelerator.stream(self._side):
                 yield
         finally:
-            stream.wait_stream(self.side)
+            stream.wait_stream(self._side)
+
+    def capture(self, graph: Any, pool: _Pool) -> contextlib.AbstractContextManager[Any]:
+        """Return the context that records into `graph`."""
+        self._pin_workspaces()
+        return self.accelerator.capture_to_graph(graph, pool.handle, self._capture_stream)
+
+    def _pin_workspaces(self) -> None:
+        """Make the matrix library take its workspace from a pool that is never given back.
+
+        torch keeps one workspace for each stream, whose address ends up in the graphs, and frees
+        it whenever torch.compile records or, in later versions, any graph is destroyed. So nothing
+        runs eagerly on the capture stream, and its first products are these.
+        """
+        accelerator, x = self.accelerator, torch.ones(16, 16, device=self.device)
+
+        def multiply() -> None:
+            torch.nn.functional.linear(x @ x, x, x[0])
+
+        multiply()  # A thread's first product creates a handle, which a capture forbids.
+        graph = accelerator.create_graph()
+        with accelerator.capture_to_graph(graph, self._workspace_pool, self._capture_stream):
+            multiply()
+        if self._workspace_graph is None:
+            self._workspace_graph = graph
 
     def pool(self) -> _Pool:
         """Return the pool in use, or a new one."""
@@ -206,7 +233,7 @@ class Recording:
         counts = accelerator.supports("memory_counters")
         try:
             graph, pool = accelerator.create_graph(), lane.pool()
-            with _fit_for_capture(), accelerator.capture_to_graph(graph, pool.handle, lane.side):
+            with _fit_for_capture(), lane.capture(graph, pool):
                 before = accelerator.memory_reserved(lane.device.index) if counts else 0
                 self._outline, self._outputs = check_results(call(self._inputs), lane.device)
         except Exception as error:

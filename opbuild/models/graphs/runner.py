@@ -27,8 +27,7 @@ _log = logging.getLogger("opbuild.graphs")
 
 # Runners share each device's pool and may close one another's graphs, so they share a lock.
 _lock = threading.Lock()
-_lanes: weakref.WeakValueDictionary[tuple[Accelerator, torch.device], Lane]
-_lanes = weakref.WeakValueDictionary()
+_lanes: dict[tuple[Accelerator, torch.device], Lane] = {}
 _LOCK_WAIT_S = 2.0  # Then run eagerly: the holder may be compiling, or waiting for this thread.
 _MAX_STATES = 8
 _PAYOFF_REPLAYS = 16  # A graph dropped after fewer replays was not worth its capture.
@@ -101,7 +100,7 @@ class GraphRunner(Caller):
         self._snapshot: Snapshot | None = None
         self._states: OrderedDict[Hashable, State] = OrderedDict()
         self._recordings: OrderedDict[tuple[State, Hashable], Recording] = OrderedDict()
-        self._lanes: set[Lane] = set()
+        self._unburied = False
         self._reasons: dict[str, None] = {}
         self._captures = self._replays = self._eager_calls = self._wasted = self._restless = 0
 
@@ -199,6 +198,8 @@ class GraphRunner(Caller):
 
     def _run_graph(self, call: _Call) -> tuple[bool, Any]:
         """Return True and the result, or False and the snapshot if a capture may follow."""
+        if self._unburied:
+            self._bury()
         snapshot = self._snapshot
         if snapshot is None or not snapshot.memory_holds():
             snapshot = self._rescan()
@@ -286,7 +287,6 @@ class GraphRunner(Caller):
         lane = _lanes.get((call.accelerator, call.device))
         if lane is None:
             lane = _lanes[call.accelerator, call.device] = Lane(call.accelerator, call.device)
-        self._lanes.add(lane)
         self._recordings.pop((state, call.key), None)
         if len(self._recordings) >= self._max_graphs:
             self._drop([next(iter(self._recordings))])
@@ -330,6 +330,7 @@ class GraphRunner(Caller):
 
     def _bury(self) -> None:
         """Drop what belongs to states that cannot come back."""
+        self._unburied = False
         if self._snapshot is not None and self._snapshot.state.dead:
             self._snapshot = None
         self._drop([entry for entry in self._recordings if entry[0].dead])
@@ -343,8 +344,11 @@ def _undertaker(runner: GraphRunner) -> Callable[[], None]:
 
     def bury() -> None:
         owner = reference()
+        if owner is None:
+            return
+        owner._unburied = True
         # It can fire anywhere, even inside a capture. If now is a bad time, the next call does it.
-        if owner is None or not _lock.acquire(blocking=False):
+        if not _lock.acquire(blocking=False):
             return
         try:
             accelerator, has_graphs = owner._accelerator

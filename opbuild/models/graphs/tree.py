@@ -83,7 +83,7 @@ def rebuild(outline: Outline, tensors: Sequence[torch.Tensor]) -> Any:
     if tag == _SLICE:
         return slice(*contents)
     if tag == _NAMED:
-        return getattr(kind, "_make", kind)(contents)
+        return kind._make(contents) if hasattr(kind, "_make") else kind(contents)
     record = kind.__new__(kind)
     vars(record).update(contents)
     base: Any = OrderedDict if isinstance(record, OrderedDict) else dict
