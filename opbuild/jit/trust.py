@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pwd
 import stat
 import struct
 from collections.abc import Iterable
@@ -27,7 +28,10 @@ def require_trusted(root: Path, inside: Iterable[Path] = ()) -> None:
             info = os.stat(path)
         except OSError:
             continue
-        if problem := _problem(path, info, users, groups, is_above=path in above):
+        related = info.st_uid in users or (
+            info.st_gid in groups and _is_team_mate(info, path if path in above else root)
+        )
+        if problem := _problem(path, info, related, users, groups, is_above=path in above):
             import shlex
 
             reason, command = problem
@@ -39,11 +43,28 @@ def require_trusted(root: Path, inside: Iterable[Path] = ()) -> None:
             )
 
 
+def _is_team_mate(info: os.stat_result, top: Path) -> bool:
+    """Whether a file's owner is in its group, or the group may write the top folder anyway."""
+    folder = top.stat()
+    if folder.st_gid == info.st_gid and folder.st_mode & stat.S_IWGRP:
+        return True
+    try:
+        owner = pwd.getpwuid(info.st_uid)
+    except KeyError:
+        return False
+    return info.st_gid in os.getgrouplist(owner.pw_name, owner.pw_gid)
+
+
 def _problem(
-    path: Path, info: os.stat_result, users: set[int], groups: set[int], is_above: bool
+    path: Path,
+    info: os.stat_result,
+    related: bool,
+    users: set[int],
+    groups: set[int],
+    is_above: bool,
 ) -> tuple[str, str] | None:
     deep = "" if is_above else " -R"
-    if info.st_uid not in users and info.st_gid not in groups:
+    if not related:
         return f"belongs to user {info.st_uid}, outside your groups", f"chown{deep} {os.geteuid()}"
     if is_above and info.st_mode & stat.S_ISVTX:
         return None  # In a sticky folder such as /tmp, others cannot rename what is ours.

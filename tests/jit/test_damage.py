@@ -171,11 +171,12 @@ def test_nothing_is_built_into_an_open_cache(project):
     ("owner", "mode", "refusal"),
     [
         ("4321:4321", "go-w", "belongs to user 4321"),
+        ("4321:5000", "go-w", "belongs to user 4321"),
         ("0:4321", "g+w", "can be written by group 4321"),
         ("4321:5000", "g+w", None),
         ("0:0", "a-w", None),
     ],
-    ids=["a stranger's", "a strange group's", "a team mate's", "root's"],
+    ids=["a stranger's", "given to a stranger", "a strange group's", "a team mate's", "root's"],
 )
 def test_only_related_users_are_trusted(warm, owner, mode, refusal):
     subprocess.run(["chown", "-R", owner, warm.cache], check=True)
