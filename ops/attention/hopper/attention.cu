@@ -89,9 +89,16 @@ void describe(CUtensorMap& map, const Tensor& x, int box_rows) {
   constexpr auto swizzle = kPanel == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                            : kPanel == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
                                           : CU_TENSOR_MAP_SWIZZLE_32B;
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, (void*)x.data_ptr(), sizes,
-                                 strides, box, every, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto attempt = [&] {
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(x.data_ptr()), sizes,
+                  strides, box, every, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult result = attempt();
+  if (result == CUDA_ERROR_INVALID_CONTEXT) {  // This is the thread's first use of the GPU.
+    OPBUILD_CUDA_CHECK(cudaSetDevice(x.device_index()));
+    result = attempt();
+  }
   OPBUILD_CHECK(result == CUDA_SUCCESS,
                 "the copy engine cannot address this tensor (driver error %d); make it contiguous",
                 int(result));

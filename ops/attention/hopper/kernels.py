@@ -30,7 +30,7 @@ class HopperKernels:
         """Every build that calls with this head size can need, to be run in parallel."""
         if dtype not in (torch.float16, torch.bfloat16) or head_dim % 8 or not 0 < head_dim <= 512:
             return []
-        return [partial(self._entry, tiling, dtype) for tiling in dict.fromkeys(family(head_dim))]
+        return [partial(self._entry, tiling, dtype) for tiling in family(head_dim)]
 
     def kernel(self, problem: Problem, launch: Launch) -> Kernel:
         entry = self._entry(launch.tiling, problem.dtype)

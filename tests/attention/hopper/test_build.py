@@ -14,20 +14,20 @@ CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "kind", "bf16"),
+    ("head_dim", "index", "bf16"),
     [
-        (40, "long", False),
-        (40, "short", True),
-        (64, "long", True),
-        (72, "long", False),
-        (128, "long", False),
-        (160, "long", False),
-        (256, "long", True),
-        (512, "long", False),
+        (40, 0, False),
+        (64, 2, False),
+        (64, 0, True),
+        (72, 0, False),
+        (128, 0, False),
+        (160, 0, False),
+        (256, 0, True),
+        (512, 0, False),
     ],
 )
-def test_products_are_asynchronous_and_operands_stay_in_registers(head_dim, kind, bf16):
-    tiling = getattr(family(head_dim), kind)
+def test_products_are_asynchronous_and_operands_stay_in_registers(head_dim, index, bf16):
+    tiling = family(head_dim)[index]
     library = HopperAttentionBuilder().build(**tiling.variant(bf16))
     sass = subprocess.run(
         [CUOBJDUMP, "-sass", library], check=True, capture_output=True, text=True

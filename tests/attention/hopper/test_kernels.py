@@ -2,6 +2,7 @@
 
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from opbuild.builders.cuda._hopper_attention import HopperAttentionBuilder
 from opbuild.errors import InputError
 from opbuild.ops.attention.checks import describe
-from opbuild.ops.attention.hopper.rules import family
+from opbuild.ops.attention.gpu import gpu_of
+from opbuild.ops.attention.hopper.rules import family, fastest
 from opbuild.ops.attention.hopper.tiling import Launch, ceil_div
 from tests.attention.cases import LAYOUTS, Call, check_against_float64, make_call, torch_attention
 
@@ -35,7 +37,9 @@ def call_of(*sizes, dtype=HALF, **options):
 def run(hopper, call, launch=None):
     """The result, written between guards that must stay as they were."""
     problem = describe(*call)
-    kernel = hopper.plan(problem) if launch is None else hopper.kernel(problem, launch)
+    kernel = hopper.kernel(
+        problem, launch or fastest(problem, gpu_of(call.q.device).multiprocessors)
+    )
     batch, heads, rows, width = call.q.shape
     room = call.q.new_full((batch, rows + 2, heads, width + 16), math.nan)
     out = room[:, 1:-1, :, 8:-8].transpose(1, 2)
@@ -88,7 +92,7 @@ def test_other_head_sizes_match_float64(hopper, head_dim):
 
 @pytest.mark.parametrize("head_dim", MODEL_HEADS)
 def test_every_division_of_the_work_matches_float64(hopper, head_dim):
-    for tiling in set(family(head_dim)):
+    for tiling in family(head_dim):
         for blocks in (1, 2, 7):
             call = call_of(2, 2, 2 * tiling.rows + 5, blocks * tiling.keys - 3, head_dim)
             for workers, shared in [(1, 0), (5, 0), (5, 7), (5, 12), (12, 12), (11 * blocks, 12)]:
@@ -197,9 +201,17 @@ def test_a_launch_that_starts_early_still_sees_the_previous_result(hopper, sizes
         assert torch.equal(out, expected)
 
 
+def test_a_launch_may_be_a_threads_first_use_of_the_gpu(hopper):
+    call = call_of(1, 2, 100, 100, 64)
+    kernel, out = hopper.plan(describe(*call)), torch.empty_like(call.q)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(kernel.run, *call[:4], out).result()
+    check_against_float64(out, call)
+
+
 def test_the_launcher_refuses_what_would_fault_or_hang(hopper):
     call = call_of(1, 1, 64, 1000, 64)
-    tiling = family(64).long
+    tiling = family(64)[0]
     for launch, message in [
         (Launch(tiling, 2, 0), "every worker needs a task"),
         (Launch(tiling, 2, 1), "scratch"),
