@@ -46,7 +46,8 @@ class _HopperProductsBuilder(CUDAOpBuilder):
     NAME = "spatial_products"
 
     def sources(self) -> list[Path]:
-        return [op_source("spatial/hopper/product.cu")]
+        names = ("product", "reshape", "tiles_narrow", "tiles_medium", "tiles_large", "tiles_turns")
+        return [op_source(f"spatial/hopper/{name}.cu") for name in names]
 
     def cuda_archs(self) -> tuple[str, ...]:
         return ("9.0a",)

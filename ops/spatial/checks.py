@@ -39,14 +39,17 @@ def check_like(
             f"{op}: {name} is {tensor.dtype} on {tensor.device}, and x is {x.dtype} on "
             f"{x.device}. Make them agree with {name}.to(x)."
         )
-    if tensor.dim() != len(shape) or any(
-        want is not None and have != want for have, want in zip(tensor.shape, shape, strict=True)
-    ):
+    if tensor.shape != shape and not _matches(tensor.shape, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise InputError(
             f"{op}: for x of shape {list(x.shape)}, {name} must be [{wanted}], and it is "
             f"{list(tensor.shape)}."
         )
+
+
+def _matches(shape: Sequence[int], pattern: Sequence[int | None]) -> bool:
+    pairs = zip(shape, pattern, strict=False)
+    return len(shape) == len(pattern) and all(want is None or have == want for have, want in pairs)
 
 
 def check_count(op: str, name: str, value: object, least: int = 1) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opbuild.errors import InputError
 from opbuild.ops.library import Op, define, needs_dispatcher
-from opbuild.ops.spatial import checks
+from opbuild.ops.spatial import checks, reference
 from opbuild.ops.spatial.checks import check_affine, check_count, check_input, check_like
 from opbuild.ops.spatial.layout import new_image
 from opbuild.ops.spatial.reference import ReferenceKernels, Shortcut
@@ -30,6 +30,10 @@ class SpatialInference(Op[ReferenceKernels]):
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
         """The builds that calls with this dtype would start. They may run in parallel threads."""
         return self.kernels.build_jobs(dtype, device) if dtype in checks.DTYPES else []
+
+    def has_epilogues(self, x: Tensor) -> bool:
+        """Whether `linear` and `conv2d` of such a tensor add a residual without a pass for it."""
+        return self.kernels.has_epilogues(x.dtype, x.device)
 
     def group_norm(
         self,
@@ -187,7 +191,8 @@ class SpatialInference(Op[ReferenceKernels]):
             checks.check_layer("linears", x, weight, bias)
         if needs_dispatcher(x, *weights, *biases) or not (weights and _filled(x, *weights)):
             return [self.linear(x, w, b) for w, b in zip(weights, biases, strict=True)]
-        return self.kernels.linears(x, weights, biases)
+        outs: list[Tensor] = _compute(self.kernels, "linears", (x, weights, biases))
+        return outs
 
     def conv2d(
         self,
@@ -199,7 +204,7 @@ class SpatialInference(Op[ReferenceKernels]):
         padding: int | tuple[int, int] = 0,
         upsample: bool = False,
         residual: Tensor | None = None,
-        shortcut: Shortcut | None = None,
+        shortcut: reference.Shortcut | None = None,
     ) -> Tensor:
         """A convolution, plus a residual or a 1x1 `Shortcut` convolution of another input.
 
@@ -217,17 +222,17 @@ class SpatialInference(Op[ReferenceKernels]):
         return out
 
     def _run(self, name: str, *arguments: Any) -> Any:
-        if needs_dispatcher(*[a for a in arguments if isinstance(a, Tensor)]):
+        tensors = [a for a in arguments if isinstance(a, Tensor)]
+        if needs_dispatcher(*tensors):
             return _OPS[name](*arguments, self.backend)
-        return _compute(self.kernels, name, *arguments)
+        return _compute(self.kernels if _filled(*tensors) else _REFERENCE, name, arguments)
 
 
-def _filled(*arguments: object) -> bool:
-    return all(a.numel() for a in arguments if isinstance(a, Tensor))
+def _filled(*tensors: Tensor) -> bool:
+    return all(map(Tensor.numel, tensors))
 
 
-def _compute(kernels: ReferenceKernels, name: str, *arguments: Any) -> Any:
-    kernels = kernels if _filled(*arguments) else _REFERENCE
+def _compute(kernels: ReferenceKernels, name: str, arguments: Sequence[Any]) -> Any:
     if name == "conv2d":
         x, weight, bias, stride, padding, upsample, residual, *second = arguments
         shortcut = None if second[0] is None else Shortcut(*second)
@@ -241,7 +246,9 @@ def _compute(kernels: ReferenceKernels, name: str, *arguments: Any) -> Any:
 
 def _define(name: str, parameters: str, fake: Callable[..., Any], result: str = "Tensor") -> Any:
     def run(*arguments: Any) -> Any:
-        return _compute(SpatialInference.of(arguments[-1]).kernels, name, *arguments[:-1])
+        filled = _filled(*[a for a in arguments if isinstance(a, Tensor)])
+        kernels = SpatialInference.of(arguments[-1]).kernels if filled else _REFERENCE
+        return _compute(kernels, name, arguments[:-1])
 
     return define(f"spatial_{name}({parameters}, str backend) -> {result}", run, fake)
 
@@ -265,41 +272,39 @@ def _convolved(x: Tensor, weight: Tensor, _: object, *rest: Any) -> Tensor:
 
 _AFFINE = "Tensor? weight, Tensor? bias, float eps"
 _LAYER = "Tensor x, Tensor weight, Tensor? bias"
-_OPS = {
-    name: _define(name, *definition)
-    for name, definition in {
-        "group_norm": (
-            f"Tensor x, int groups, {_AFFINE}, Tensor? skip, Tensor? input_bias, Tensor? shift, "
-            "bool silu",
-            _normed,
-        ),
-        "layer_norm": (f"Tensor x, {_AFFINE}", _like),
-        "add_layer_norm": (
-            f"Tensor x, Tensor residual, {_AFFINE}",
-            lambda x, *_: (_like(x), _like(x)),
-            "(Tensor, Tensor)",
-        ),
-        "activation": ("Tensor x, str name", lambda x, name, _: _activated(x, x.size(-1), name)),
-        "bias_add": (
-            "Tensor x, Tensor? bias, Tensor? residual, Tensor? residual_bias",
-            lambda x, *_: new_image(x, *x.shape) if x.dim() == 4 else _like(x),
-        ),
-        "upsample_nearest": (
-            "Tensor x, SymInt height, SymInt width",
-            lambda x, height, width, _: new_image(x, x.size(0), x.size(1), height, width),
-        ),
-        "timestep_embedding": (
-            "Tensor timesteps, int width, bool cos_first, float shift, float scale",
-            lambda timesteps, width, *_: timesteps.new_empty((timesteps.size(0), width)),
-        ),
-        "linear": (
-            f"{_LAYER}, str? activation, Tensor? residual",
-            lambda x, weight, _, activation, *__: _activated(x, weight.size(0), activation),
-        ),
-        "conv2d": (
-            f"{_LAYER}, int stride, int[] padding, bool upsample, Tensor? residual, "
-            "Tensor? shortcut, Tensor? shortcut_weight, Tensor? shortcut_bias, Tensor? skip",
-            _convolved,
-        ),
-    }.items()
+_DEFINITIONS: dict[str, tuple[Any, ...]] = {
+    "group_norm": (
+        f"Tensor x, int groups, {_AFFINE}, Tensor? skip, Tensor? input_bias, Tensor? shift, "
+        "bool silu",
+        _normed,
+    ),
+    "layer_norm": (f"Tensor x, {_AFFINE}", _like),
+    "add_layer_norm": (
+        f"Tensor x, Tensor residual, {_AFFINE}",
+        lambda x, *_: (_like(x), _like(x)),
+        "(Tensor, Tensor)",
+    ),
+    "activation": ("Tensor x, str name", lambda x, name, _: _activated(x, x.size(-1), name)),
+    "bias_add": (
+        "Tensor x, Tensor? bias, Tensor? residual, Tensor? residual_bias",
+        lambda x, *_: new_image(x, *x.shape) if x.dim() == 4 else _like(x),
+    ),
+    "upsample_nearest": (
+        "Tensor x, SymInt height, SymInt width",
+        lambda x, height, width, _: new_image(x, x.size(0), x.size(1), height, width),
+    ),
+    "timestep_embedding": (
+        "Tensor timesteps, int width, bool cos_first, float shift, float scale",
+        lambda timesteps, width, *_: timesteps.new_empty((timesteps.size(0), width)),
+    ),
+    "linear": (
+        f"{_LAYER}, str? activation, Tensor? residual",
+        lambda x, weight, _, activation, *__: _activated(x, weight.size(0), activation),
+    ),
+    "conv2d": (
+        f"{_LAYER}, int stride, int[] padding, bool upsample, Tensor? residual, "
+        "Tensor? shortcut, Tensor? shortcut_weight, Tensor? shortcut_bias, Tensor? skip",
+        _convolved,
+    ),
 }
+_OPS = {name: _define(name, *definition) for name, definition in _DEFINITIONS.items()}

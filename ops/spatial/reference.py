@@ -44,6 +44,9 @@ class ReferenceKernels:
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
         return []
 
+    def has_epilogues(self, dtype: torch.dtype, device: torch.device) -> bool:
+        return False
+
     def group_norm(
         self,
         x: Tensor,

@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 
-from opbuild.models.fused import fuse
+from opbuild.models.fused import fuse, layers
+from opbuild.ops.spatial import SpatialInference
 from tests.models import pipelines
 
 
@@ -70,15 +71,18 @@ def _exact_inference(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_fused_model_gives_the_stock_result_without_the_stock_norms(device, name, monkeypatch):
+@pytest.mark.parametrize("products", [False, True], ids=["norms only", "products too"])
+def test_a_fused_model_gives_the_stock_result(device, name, products, monkeypatch):
     make, call = MODELS[name]
+    monkeypatch.setattr(layers, "fuses_products", lambda x: products)
+    monkeypatch.setattr(SpatialInference, "has_epilogues", lambda op, x: products)
     model = make().to(device)
     expected = call(model)
     assert fuse(model).left == {}
     monkeypatch.setattr(torch.nn.functional, "group_norm", None)
     out = call(model)
     assert 0 < error(out, expected) < 2e-5
-    assert out.stride() == expected.stride()
+    assert out.is_contiguous()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

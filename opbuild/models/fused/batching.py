@@ -70,8 +70,7 @@ def batched_model(model: Module, *args: Any, **kwargs: Any) -> Any:
     """The `forward` of a UNet or a ControlNet."""
     sample = args[0] if args else kwargs.get("sample")
     build_in_parallel(model, sample)
-    # On a CPU there is no launch to save.
-    worthwhile = isinstance(sample, Tensor) and not sample.is_cpu
+    worthwhile = isinstance(sample, Tensor) and layers.fuses_products(sample)
     token = _current.set(_batches_of(model) if worthwhile else None)
     try:
         return type(model).forward(model, *args, **kwargs)

@@ -39,6 +39,7 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
 
 
 _BATCHED = Block("batched time and prompt projections", batching.batched_model)
+_TEXT_MODEL = Block("CLIP text model", clip.text_model)
 _VAE_PARTS = "conv_in down_blocks mid_block up_blocks conv_norm_out conv_act conv_out"
 
 BLOCKS = {
@@ -103,6 +104,9 @@ BLOCKS = {
     "diffusers.FeedForward": Block(
         "feed-forward", transformer.feed_forward, "net", transformer.feed_forward_objection
     ),
+    "transformers.CLIPTextModel": _TEXT_MODEL,
+    "transformers.CLIPTextTransformer": _TEXT_MODEL,
+    "transformers.CLIPEncoder": Block("CLIP encoder", clip.encoder, "layers"),
     "transformers.CLIPEncoderLayer": Block(
         "CLIP layer", clip.encoder_layer, "self_attn layer_norm1 mlp layer_norm2"
     ),
@@ -118,12 +122,16 @@ LONE_LAYERS = {
 }
 LAYER_OWNERS = frozenset(
     f"diffusers.{name}"
-    for name in ("UNet2DConditionModel", "ControlNetModel", "ControlNetConditioningEmbedding")
+    for name in (
+        "UNet2DConditionModel",
+        "ControlNetModel",
+        "AutoencoderKL",
+        "ControlNetConditioningEmbedding",
+    )
 )
 
 # These only hand tensors from one child to the next, in any memory layout.
 CONTAINERS = LAYER_OWNERS | {
-    "diffusers.AutoencoderKL",
     "diffusers.MultiControlNetModel",
     "diffusers.DownBlock2D",
     "diffusers.CrossAttnDownBlock2D",
@@ -131,13 +139,13 @@ CONTAINERS = LAYER_OWNERS | {
     "diffusers.UNetMidBlock2DCrossAttn",
     "diffusers.DownEncoderBlock2D",
     "diffusers.UpDecoderBlock2D",
-    "transformers.CLIPTextModel",
     "transformers.CLIPTextModelWithProjection",
-    "transformers.CLIPTextTransformer",
-    "transformers.CLIPEncoder",
 }
 
 # A child under one of these names is handed the image that flows through the model.
 IMAGE_SLOTS = frozenset(
     {"down_blocks", "mid_block", "up_blocks", "resnets", "attentions", "upsamplers", "downsamplers"}
 )
+
+# The caller receives what these layers return, so it is row-major.
+OUTPUT_SLOTS = frozenset({"conv_out", "quant_conv"})

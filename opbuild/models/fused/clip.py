@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
 
 from opbuild.models.fused import layers
-from opbuild.models.fused.forward import is_stock
+from opbuild.models.fused.forward import is_stock, is_untouched
 from opbuild.models.fused.layers import Module
 from opbuild.models.fused.ops import are_plain, attend, build_in_parallel
 
@@ -15,6 +16,31 @@ from opbuild.models.fused.ops import are_plain, attend, build_in_parallel
 _IMPLEMENTATIONS = ("sdpa", "opbuild")
 # transformers hands a model's keyword arguments down to its attention, which ignores these.
 _IGNORED = {"output_hidden_states", "output_attentions", "return_dict", "use_cache"}
+
+_unpadded: ContextVar[bool] = ContextVar("unpadded", default=False)
+
+
+def text_model(model: Module, *args: Any, **kwargs: Any) -> Any:
+    build_in_parallel(model, next(model.parameters(), None))
+    token = _unpadded.set((args[1] if len(args) > 1 else kwargs.get("attention_mask")) is None)
+    try:
+        return type(model).forward(model, *args, **kwargs)
+    finally:
+        _unpadded.reset(token)
+
+
+def encoder(module: Module, *args: Any, **kwargs: Any) -> Any:
+    """Drops a mask that only says "causal", which some versions build while a graph is captured."""
+    if (
+        _unpadded.get()
+        and kwargs.get("is_causal")
+        and kwargs.get("attention_mask") is not None
+        and getattr(module.config, "is_causal", True)
+        and module.config._attn_implementation in _IMPLEMENTATIONS
+        and is_untouched(module)
+    ):
+        return type(module).forward(module, *args, **kwargs | {"attention_mask": None})
+    return NotImplemented
 
 
 def attention(
@@ -43,7 +69,6 @@ def encoder_layer(
 ) -> Any:
     if args:
         return NotImplemented
-    build_in_parallel(layer, hidden_states)
     normed = layers.layer_norm(layer.layer_norm1, hidden_states)
     change, _ = layer.self_attn(hidden_states=normed, attention_mask=attention_mask, **kwargs)
     x, normed = layers.add_layer_norm(layer.layer_norm2, change, hidden_states)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from opbuild.models.fused import layers
 from opbuild.models.fused.batching import time_projection
-from opbuild.models.fused.forward import is_stock
+from opbuild.models.fused.forward import runs
 from opbuild.models.fused.layers import Module
-from opbuild.models.fused.ops import build_in_parallel, spatial_op
+from opbuild.models.fused.ops import build_in_parallel, loaded_spatial_op, spatial_op
 
 
 def resnet_objection(block: Module) -> str | None:
@@ -97,8 +97,7 @@ def _first_conv_and_norm(block: Module, x: Tensor, temb: Tensor | None) -> Tenso
 
 
 def _resnet_on_both(block: Module, x: Tensor, skip: Tensor, temb: Any) -> Tensor:
-    fused = getattr(block.__dict__.get("forward"), "fused", None) is resnet
-    if fused and is_stock(block, "diffusers.ResnetBlock2D") and _resnet_fits(block, temb):
+    if runs(block, resnet) and _resnet_fits(block, temb):
         return _resnet(block, x, skip, temb)
     out: Tensor = block(_join(x, skip), temb)
     return out
@@ -216,7 +215,11 @@ def timesteps(layer: Module, timesteps: Tensor, *args: Any, **kwargs: Any) -> An
     width, shift = layer.num_channels, layer.downscale_freq_shift
     if args or kwargs or timesteps.dim() != 1 or width % 2 or width // 2 == shift:
         return NotImplemented
-    op = spatial_op(timesteps := timesteps.float())
+    op = (
+        loaded_spatial_op(timesteps := timesteps.float())
+        if layers.fuses_products(timesteps)
+        else None
+    )
     if op is None:
         return NotImplemented
     first = layer.flip_sin_to_cos

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -16,8 +17,13 @@ _LIBRARIES = ("diffusers", "transformers", "torch")
 
 def stock_name(cls: type, method: str = "forward") -> str | None:
     """Such as "diffusers.GEGLU". None for a subclass from elsewhere, or a patched class."""
+    return _stock_name(cls, getattr(cls, method, None))
+
+
+@lru_cache(1024)
+def _stock_name(cls: type, method: object) -> str | None:
     library = cls.__module__.partition(".")[0]
-    home = getattr(getattr(cls, method, None), "__globals__", {}).get("__name__", "")
+    home = getattr(method, "__globals__", {}).get("__name__", "")
     # transformers wraps some methods with its own decorators; containers inherit torch's.
     if library not in _LIBRARIES or home.partition(".")[0] not in (library, "torch"):
         return None
@@ -42,6 +48,14 @@ def is_untouched(module: nn.Module) -> bool:
 def is_stock(module: nn.Module | None, *names: str) -> bool:
     """Whether fused code may do this module's work without calling it."""
     return module is not None and stock_name(type(module)) in names and is_untouched(module)
+
+
+def runs(module: nn.Module, fused: Callable[..., Any]) -> bool:
+    """Whether calling the module would go straight to this fused forward."""
+    forward = module.__dict__.get("forward")
+    return (
+        type(forward) is FusedForward and forward.fused is fused and is_stock(module, forward.name)
+    )
 
 
 def _observed() -> bool:

@@ -105,7 +105,7 @@ def fuse(model: nn.Module) -> Fusion:
         for ancestor in site.ancestors()
     )
     for site, block in chosen:
-        keeps_layout = strangers or site.slot == "conv_out"
+        keeps_layout = strangers or site.slot in catalogue.OUTPUT_SLOTS
         forward = FusedForward(site.module, block.fused, site.name, keeps_layout)
         site.module.__dict__["forward"] = forward
         fusion._forwards.append(forward)

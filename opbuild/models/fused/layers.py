@@ -39,14 +39,20 @@ def is_inactive(dropout: Module) -> bool:
     return is_stock(dropout, "torch.Dropout") and not (dropout.training and dropout.p > 0)
 
 
+def fuses_products(x: Tensor) -> bool:
+    """On a CPU the op would call the same library as the layer, after more checks."""
+    return not x.is_cpu
+
+
 def linear_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
-    if not is_stock(layer, "torch.Linear"):
+    if not fuses_products(x) or not is_stock(layer, "torch.Linear"):
         return None
     return spatial_op(x, layer.weight, layer.bias, *others)
 
 
 def conv_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
-    return _plain_conv_op(layer, x, *others) if is_stock(layer, "torch.Conv2d") else None
+    stock = fuses_products(x) and is_stock(layer, "torch.Conv2d")
+    return _plain_conv_op(layer, x, *others) if stock else None
 
 
 def _plain_conv_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
@@ -91,14 +97,17 @@ def activated_linear(layer: Module, activation: Module, x: Tensor) -> Tensor:
     op, name = linear_op(layer, x), activation_name(activation)
     if op and name:
         return op.linear(x, layer.weight, layer.bias, activation=name)
-    out: Tensor = activation(linear(layer, x))
+    x = linear(layer, x)
+    # Of these, only the quick GELU is several passes in torch.
+    op = spatial_op(x) if name == "quick_gelu" else None
+    out: Tensor = op.activation(x, "quick_gelu") if op else activation(x)
     return out
 
 
 def linears(layers: Sequence[Module], x: Tensor) -> list[Tensor]:
-    ops = [linear_op(layer, x) for layer in layers]
-    if ops[0] and all(ops):
-        return ops[0].linears(x, [each.weight for each in layers], [each.bias for each in layers])
+    op = linear_op(layers[0], x)
+    if op and all(linear_op(layer, x) for layer in layers[1:]):
+        return op.linears(x, [each.weight for each in layers], [each.bias for each in layers])
     return [linear(layer, x) for layer in layers]
 
 
@@ -150,7 +159,7 @@ def add_layer_norm(layer: Module, x: Tensor, residual: Tensor) -> tuple[Tensor, 
 
 def lone_conv(layer: Module, input: Tensor) -> Any:
     """The `forward` of a convolution that belongs to no fused block."""
-    op = _plain_conv_op(layer, input)
+    op = _plain_conv_op(layer, input) if fuses_products(input) else None
     if op is None:
         return NotImplemented
     stride, padding = layer.stride[0], layer.padding[0]

@@ -6,10 +6,11 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from opbuild.discovery import get_accelerator, load_op
 from opbuild.errors import OpBuildError
@@ -26,7 +27,8 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MAX_HEAD_SIZE = 512
 
-_built: set[tuple[torch.device, torch.dtype]] = set()
+_built: WeakKeyDictionary[nn.Module, tuple[torch.device, torch.dtype]] = WeakKeyDictionary()
+_working: dict[tuple[Accelerator | None, torch.device], SpatialInference] = {}
 
 
 def are_plain(x: Tensor, *others: Tensor | None) -> bool:
@@ -34,7 +36,9 @@ def are_plain(x: Tensor, *others: Tensor | None) -> bool:
     if type(x) not in _PLAIN or x.dtype not in _DTYPES:
         return False
     dtype, device, grad = x.dtype, x.device, torch.is_grad_enabled()
-    for tensor in (x, *others):
+    if x.layout != torch.strided or (grad and x.requires_grad):
+        return False
+    for tensor in others:
         if tensor is not None and (
             type(tensor) not in _PLAIN
             or tensor.dtype != dtype
@@ -50,8 +54,14 @@ def spatial_op(x: Tensor, *others: Tensor | None) -> SpatialInference | None:
     """The op that can take these tensors, or None if the stock layers must."""
     if not are_plain(x, *others):
         return None
-    accelerator = _accelerator(x.device)
-    return None if accelerator is None else _spatial(accelerator, x.device, x.dtype)
+    device = x.device
+    accelerator = _accelerator(device)
+    return None if accelerator is None else _spatial(accelerator, device, x.dtype)
+
+
+def loaded_spatial_op(x: Tensor) -> SpatialInference | None:
+    """An op that has been built for x's device, in any dtype: for work not worth a build."""
+    return _working.get((_accelerator(x.device), x.device)) if are_plain(x) else None
 
 
 def attend(
@@ -64,7 +74,7 @@ def attend(
     scale: float | None,
 ) -> Tensor:
     """Attention on `[batch, length, heads * head size]`."""
-    q, k, v = (t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))
+    q, k, v = (t.view(*t.shape[:2], heads, t.size(2) // heads).transpose(1, 2) for t in (q, k, v))
     fits = (
         are_plain(q, k, v)
         and q.size(-1) <= _MAX_HEAD_SIZE
@@ -83,10 +93,10 @@ def attend(
 
 def build_in_parallel(model: Any, x: object) -> None:
     """Before the first call in x's dtype, build at once what it would build one by one."""
-    if not isinstance(x, Tensor) or not are_plain(x) or (x.device, x.dtype) in _built:
+    if not isinstance(x, Tensor) or _built.get(model) == (x.device, x.dtype):
         return
-    _built.add((x.device, x.dtype))
-    accelerator = _accelerator(x.device)
+    _built[model] = x.device, x.dtype
+    accelerator = _accelerator(x.device) if x.dtype in _DTYPES else None
     if accelerator is None:
         return
     sizes = {
@@ -122,7 +132,10 @@ def _spatial(
     except OpBuildError as error:
         _log.warning("The stock layers will run on %s in %s, because: %s", device, dtype, error)
         return None
-    return None if op.backend == "portable" else op  # That one is no faster than stock.
+    if op.backend == "portable":  # That one is no faster than stock.
+        return None
+    _working[accelerator, device] = op
+    return op
 
 
 @cache

@@ -9,11 +9,12 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opbuild.models.fused import layers
 from opbuild.models.fused.batching import has_stock_processor, keys_and_values
-from opbuild.models.fused.forward import is_stock
+from opbuild.models.fused.forward import is_stock, runs
 from opbuild.models.fused.layers import Module
 from opbuild.models.fused.ops import are_plain, attend, spatial_op
 
@@ -23,7 +24,7 @@ def _tokens(image: Tensor) -> Tensor:
 
 
 def _image(tokens: Tensor, like: Tensor) -> Tensor:
-    return tokens.unflatten(1, like.shape[2:]).permute(0, 3, 1, 2)
+    return torch.unflatten(tokens, 1, like.shape[2:]).permute(0, 3, 1, 2)
 
 
 def attention_objection(block: Module) -> str | None:
@@ -42,10 +43,18 @@ def attention(
     attention_mask: Any = None,
     **kwargs: Any,
 ) -> Any:
-    x, prompt, mask = hidden_states, encoder_hidden_states, attention_mask
+    if kwargs.keys() - {"temb"}:  # Only a spatial norm reads that one.
+        return NotImplemented
+    residual = hidden_states if block.residual_connection else None
+    return _attention(block, hidden_states, encoder_hidden_states, attention_mask, residual)
+
+
+def _attention(
+    block: Module, hidden_states: Tensor, prompt: Any, mask: Any, residual: Tensor | None
+) -> Any:
+    x = hidden_states
     if (
-        kwargs.keys() - {"temb"}  # Only a spatial norm reads that one.
-        or not has_stock_processor(block)
+        not has_stock_processor(block)
         or attention_objection(block)
         or not are_plain(x, prompt)
         or x.dim() not in ((3, 4) if block.group_norm is None else (4,))
@@ -54,7 +63,7 @@ def attention(
     ):
         return NotImplemented
     is_image, norm = x.dim() == 4, block.group_norm
-    residual = (_tokens(x) if is_image else x) if block.residual_connection else None
+    residual = _tokens(residual) if is_image and residual is not None else residual
     if norm is not None and layers.group_norm_op(norm, x):
         x = layers.group_norm(norm, x)
     elif norm is not None:
@@ -97,6 +106,25 @@ def _feed_forward(block: Module, x: Tensor, residual: Tensor | None) -> Tensor:
     return layers.linear(last, x if layers.is_inactive(dropout) else dropout(x), residual)
 
 
+def _attend_add_norm(
+    block: Module, norm: Module, x: Tensor, normed: Tensor, prompt: Any, mask: Any, extras: Any
+) -> tuple[Tensor, Tensor]:
+    """`x` plus the attention of `normed`, and the next norm of that."""
+    op = spatial_op(x)
+    if (
+        op
+        and op.has_epilogues(x)
+        and not extras
+        and runs(block, attention)
+        and not block.residual_connection
+        and block.rescale_output_factor == 1
+        and (total := _attention(block, normed, prompt, mask, x)) is not NotImplemented
+    ):
+        return total, layers.layer_norm(norm, total)
+    change = block(normed, encoder_hidden_states=prompt, attention_mask=mask, **extras)
+    return layers.add_layer_norm(norm, change, x)
+
+
 def transformer_block_objection(block: Module) -> str | None:
     if block.norm_type != "layer_norm":
         return f"its norms are {block.norm_type!r}"
@@ -126,19 +154,19 @@ def transformer_block(
         or extras.keys() & {"gligen", "scale"}
     ):
         return NotImplemented
-    change = block.attn1(
+    x, normed = _attend_add_norm(
+        block.attn1,
+        block.norm3 if block.attn2 is None else block.norm2,
+        x,
         layers.layer_norm(block.norm1, x),
-        encoder_hidden_states=prompt if block.only_cross_attention else None,
-        attention_mask=attention_mask,
-        **extras,
+        prompt if block.only_cross_attention else None,
+        attention_mask,
+        extras,
     )
     if block.attn2 is not None:
-        x, normed = layers.add_layer_norm(block.norm2, change, x)
-        change = block.attn2(
-            normed, encoder_hidden_states=prompt, attention_mask=encoder_attention_mask, **extras
-        )
-    x, normed = layers.add_layer_norm(block.norm3, change, x)
-    if is_stock(block.ff, "diffusers.FeedForward") and not feed_forward_objection(block.ff):
+        mask = encoder_attention_mask
+        x, normed = _attend_add_norm(block.attn2, block.norm3, x, normed, prompt, mask, extras)
+    if runs(block.ff, feed_forward) and not feed_forward_objection(block.ff):
         return _feed_forward(block.ff, normed, x)
     return block.ff(normed) + x
 

@@ -3,38 +3,21 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <opbuild/op.h>
 
 #include <cstdint>
-#include <optional>
+#include <type_traits>
 
 namespace spatial {
 
 #if ELEMENT_BITS == 32
 using Element = float;
-constexpr opbuild::DType kDType = opbuild::DType::Float32;
 #elif ELEMENT_BRAIN
 using Element = __nv_bfloat16;
-constexpr opbuild::DType kDType = opbuild::DType::BFloat16;
 #else
 using Element = __half;
-constexpr opbuild::DType kDType = opbuild::DType::Float16;
 #endif
 
 constexpr int kWide = 16 / sizeof(Element);  // Elements in the widest memory access.
-
-using MaybeTensor = std::optional<opbuild::Tensor>;
-
-template <class AnyTensor>
-Element* elements(const AnyTensor& tensor) {
-  OPBUILD_CHECK(tensor.dtype() == kDType, "a tensor's dtype is not the one this kernel was built for");
-  return static_cast<Element*>(const_cast<void*>(static_cast<const void*>(tensor.data_ptr())));
-}
-
-template <class AnyTensor>
-Element* elements(const std::optional<AnyTensor>& tensor) {
-  return tensor ? elements(*tensor) : nullptr;
-}
 
 // V neighbouring elements, moved by one instruction. Pairs are kept as words, because the
 // compiler otherwise spends a register on each half.
@@ -52,7 +35,7 @@ struct alignas(V * sizeof(Element)) Pack {
   __device__ float operator[](int i) const {
     if constexpr (!kPaired) {
       return static_cast<float>(items[i]);
-    } else if constexpr (kDType == opbuild::DType::BFloat16) {
+    } else if constexpr (ELEMENT_BRAIN) {
       return __uint_as_float(i % 2 ? items[i / 2] & 0xffff0000u : items[i / 2] << 16);
     } else {
       const __half2 pair = reinterpret_cast<const __half2&>(items[i / 2]);
@@ -66,7 +49,7 @@ struct alignas(V * sizeof(Element)) Pack {
     for (int i = 0; i < (kPaired ? V / 2 : V); ++i) {
       if constexpr (!kPaired) {
         pack.items[i] = static_cast<Element>(values[i]);
-      } else if constexpr (kDType == opbuild::DType::BFloat16) {
+      } else if constexpr (ELEMENT_BRAIN) {
         const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * i], values[2 * i + 1]);
         pack.items[i] = reinterpret_cast<const uint32_t&>(pair);
       } else {
@@ -100,12 +83,12 @@ __device__ inline float swish(float x, float slope = 1.f) {
 
 __device__ inline float gelu(float x) {
   if constexpr (sizeof(Element) == 4) return 0.5f * x * (1.f + erff(x * 0.70710678f));
-  // The normal tail by Abramowitz and Stegun 26.2.17, good to 1e-7 and free of branches.
-  const float t = fast_reciprocal(fmaf(fabsf(x), 0.2316419f, 1.f));
-  const float series =
-      t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
-  const float tail = series * fast_exp2(-0.5f * kLog2E * x * x);
-  return x * (x > 0.f ? 1.f - tail : tail);
+  // A minimax fit of log2 of the normal tail on [0, 6], which keeps falling beyond. It leaves the
+  // result within 1e-6 of the exact GELU, in a third of erff's instructions.
+  const float t = fabsf(x);
+  const float log_tail =
+      -1.00000605f + t * (-1.15099581f + t * (-0.459563881f + t * (-0.052198146f + t * (0.00722465796f - t * 0.000492279619f))));
+  return fmaxf(x, 0.f) - t * fast_exp2(log_tail);
 }
 
 __device__ inline float activate(float x, int activation) {

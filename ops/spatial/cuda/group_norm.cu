@@ -8,14 +8,19 @@
 //
 // Sums are taken around a pivot, the median of three of the group's values, so a large mean costs
 // no precision and the sums of different blocks simply add.
-#include "element.cuh"
+#include "divisor.cuh"
 #include "launch.cuh"
 
 namespace spatial {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kHeld = 12;  // Packs that a thread loads at once.
+#ifndef GN_THREADS
+#define GN_THREADS 256
+#define GN_HELD 12
+#define GN_BLOCKS 2
+#endif
+constexpr int kThreads = GN_THREADS;
+constexpr int kHeld = GN_HELD;  // Packs that a thread loads at once.
 constexpr int kMaxSlabGroups = 128;
 
 enum class Pass { kWhole, kSums, kApply };
@@ -24,9 +29,9 @@ struct Norm {
   const Element *head, *tail, *weight, *bias, *input_bias, *shift;
   Element* out;
   float2* partial_sums;  // [image, group, chunk], between two passes
-  int shift_stride, pixels, channels, head_channels, group_size;
-  int slab_groups, slabs, chunks, chunk_pixels;
-  float eps;
+  int shift_stride, pixels, channels, head_channels, slab_groups, chunk_pixels, rows;
+  Divisor group_size, slabs, chunks, columns;
+  float eps, share;  // The second is one value's share of its group.
   bool silu;
 };
 
@@ -64,11 +69,18 @@ __device__ float2 warp_sum(float2 v) {
   return v;
 }
 
-// Adds `mine` of every block of the cluster, for the threads that ask. Pair with leave_cluster().
+// Adds `mine` of every block of the cluster, for the threads that ask.
 __device__ float2 cluster_sum(const float2* mine, int blocks, bool wanted) {
   float2 total = {0.f, 0.f};
 #if __CUDA_ARCH__ >= 900
+#if CUDART_VERSION >= 12080
+  // Only shared memory is published, which spares a fence across the whole GPU.
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;"
+      "barrier.cluster.wait;" ::: "memory");
+#else
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
   float2 parts[8] = {};
 #pragma unroll
   for (int rank = 0; rank < 8; ++rank) {
@@ -76,12 +88,17 @@ __device__ float2 cluster_sum(const float2* mine, int blocks, bool wanted) {
   }
 #pragma unroll
   for (const float2& part : parts) total.x += part.x, total.y += part.y;
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
 #endif
   return total;
 }
 
-// A block's shared memory must outlive its neighbours' reads.
+// A block's shared memory must outlive its neighbours' reads, so it leaves when all are done.
+__device__ void done_with_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
 __device__ void leave_cluster() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.wait;" ::: "memory");
@@ -89,25 +106,29 @@ __device__ void leave_cluster() {
 }
 
 template <int V, Pass kPass>
-__global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) {
+__global__ void __launch_bounds__(kThreads, GN_BLOCKS) group_norm_kernel(const Norm p) {
   __shared__ float2 thread_sums[2][kThreads];  // For a column's first group, and its second.
   __shared__ float2 group_sums[kMaxSlabGroups], moments[kMaxSlabGroups];
   __shared__ float pivots[kMaxSlabGroups];
 
   // The second pass runs backwards, to start on what the first left in L2.
-  const unsigned block = kPass == Pass::kApply ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const int chunk = kPass == Pass::kWhole ? block % p.chunks : block / p.slabs % p.chunks;
-  const int slab = kPass == Pass::kWhole ? block / p.chunks % p.slabs : block % p.slabs;
-  const int64_t image = block / (p.chunks * p.slabs);
+  int block = kPass == Pass::kApply ? gridDim.x - 1 - blockIdx.x : blockIdx.x, chunk, slab;
+  if constexpr (kPass == Pass::kWhole) {
+    chunk = p.chunks.peel(block), slab = p.slabs.peel(block);  // A cluster's blocks are neighbours.
+  } else {
+    slab = p.slabs.peel(block), chunk = p.chunks.peel(block);
+  }
+  const int64_t image = block;
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32;
-  const int columns = p.slab_groups * p.group_size / V, rows = kThreads / columns;
-  const int in_slab = thread % columns * V;
+  const int columns = p.columns, rows = p.rows;
+  int row = thread;
+  const int in_slab = p.columns.peel(row) * V;
   const int channel = slab * p.slab_groups * p.group_size + in_slab;
-  const int group = in_slab / p.group_size;
+  const int group = p.group_size.quotient(in_slab);
   const int in_first_group = (group + 1) * p.group_size - in_slab;
   const int next_group = in_first_group < V ? group + 1 : group;
   const int end = min(p.pixels, (chunk + 1) * p.chunk_pixels);
-  const int begin = thread < rows * columns ? chunk * p.chunk_pixels + thread / columns : end;
+  const int begin = row < rows ? chunk * p.chunk_pixels + row : end;
   const int batch = rows * kHeld;
   const Column column = column_of(p, image, channel);
   float2* const partial_sums = p.partial_sums + (image * p.slabs + slab) * p.slab_groups * p.chunks;
@@ -198,11 +219,11 @@ __global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) {
     if (thread < p.slab_groups) total = group_sums[thread];
   }
   if (thread < p.slab_groups) {
-    const float share = 1.f / (static_cast<float>(p.pixels) * p.group_size);
-    const float mean = total.x * share, variance = total.y * share - mean * mean;
+    const float mean = total.x * p.share, variance = total.y * p.share - mean * mean;
     moments[thread] = {mean, rsqrtf((variance < 0.f ? 0.f : variance) + p.eps)};
   }
   __syncthreads();
+  if (clustered) done_with_cluster();
 
   float scale[V];
 #pragma unroll
@@ -241,7 +262,7 @@ void run(const Norm& p, int64_t images) {
     launch<group_norm_kernel<V, Pass::kSums>>({blocks, kThreads}, p);
     launch<group_norm_kernel<V, Pass::kApply>>({blocks, kThreads}, p);
   } else {
-    launch<group_norm_kernel<V, Pass::kWhole>>({blocks, kThreads, p.chunks}, p);
+    launch<group_norm_kernel<V, Pass::kWhole>>({blocks, kThreads, p.chunks.value}, p);
   }
 }
 
@@ -272,6 +293,9 @@ void group_norm(opbuild::Tensor head, MaybeTensor tail, MaybeTensor weight, Mayb
   p.slabs = groups / slab_groups;
   p.chunks = chunks;
   p.chunk_pixels = ceil_div(pixels, chunks);
+  p.columns = slab_groups * p.group_size / (wide ? kWide : 1);
+  p.rows = kThreads / p.columns;
+  p.share = 1. / (pixels * p.group_size);
   p.eps = eps;
   p.silu = silu;
   wide ? run<kWide>(p, out.size(0)) : run<1>(p, out.size(0));

@@ -62,11 +62,11 @@ def plan_norm(
 
     count, blocks, packs = cut(64)
     chunks = 1
-    while chunks < max_cluster and packs > 3 * chunks and blocks * chunks <= processors:
+    while chunks < max_cluster and packs > 3 * chunks and 2 * blocks * chunks <= processors:
         chunks *= 2
-    if packs <= 3 * _HELD * chunks:
+    if packs <= chunks * (2 * _HELD if chunks <= 2 else _HELD + 4):
         return NormPlan(wide, count, chunks, False)
-    count, blocks, packs = cut(256)
+    count, blocks, packs = cut(128)
     return NormPlan(wide, count, max(1, min(2 * processors // blocks, math.ceil(packs / 4))), True)
 
 

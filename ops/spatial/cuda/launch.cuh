@@ -1,36 +1,22 @@
-// Launches that overlap the end of the kernel before them (programmatic dependent launch).
-//
-// A UNet step is several hundred kernels of a few microseconds, so the gaps between them count.
-// Every kernel started by launch() must call await_inputs() before it touches global memory.
+// The host's side of a launch: tensors to pointers, and the attributes that overlap.cuh relies on.
 #pragma once
 
 #include <cuda_runtime.h>
 #include <opbuild/op.h>
 
-#ifndef SPATIAL_EARLY
-#define SPATIAL_EARLY 0
-#endif
-#ifndef SPATIAL_PREFETCH
-#define SPATIAL_PREFETCH 4
-#endif
+#include "element.cuh"
+#include "overlap.cuh"
 
 namespace spatial {
 
-__device__ inline void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-#if SPATIAL_EARLY
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#if !SPATIAL_EARLY
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-#endif
-}
+using MaybeTensor = std::optional<opbuild::Tensor>;
 
-// Safe before await_inputs(): L2 is coherent, so a later write to the line is still seen.
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+inline Element* elements(const opbuild::Tensor& tensor) { return const_cast<Element*>(tensor.data<Element>()); }
+inline Element* elements(const opbuild::MutableTensor& tensor) { return tensor.data<Element>(); }
+
+template <class AnyTensor>
+Element* elements(const std::optional<AnyTensor>& tensor) {
+  return tensor ? elements(*tensor) : nullptr;
 }
 
 struct Grid {
@@ -49,14 +35,16 @@ bool has_hopper_code() {
   if (device < 64 && versions[device]) return versions[device] >= 90;
   cudaFuncAttributes attributes;
   OPBUILD_CUDA_CHECK(cudaFuncGetAttributes(&attributes, Kernel));
+#if SPATIAL_CARVE
+  cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
+#endif
   if (device < 64) versions[device] = attributes.ptxVersion;
   return attributes.ptxVersion >= 90;
 }
 
-template <auto Kernel, class... Arguments>
-void launch(const Grid& grid, const Arguments&... arguments) {
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), bool overlap, const Grid& grid, const Arguments&... arguments) {
   OPBUILD_CHECK(grid.blocks <= INT32_MAX, "the tensor is too large for one launch");
-  if (grid.blocks == 0) return;
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
@@ -68,10 +56,15 @@ void launch(const Grid& grid, const Arguments&... arguments) {
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = opbuild::current_stream();
   config.attrs = attributes;
-  config.numAttrs = grid.cluster > 1 ? 2 : has_hopper_code<Kernel>() ? 1 : 0;
-  OPBUILD_CUDA_CHECK(cudaLaunchKernelEx(&config, Kernel, arguments...));
+  config.numAttrs = grid.cluster > 1 ? 2 : overlap;
+  OPBUILD_CUDA_CHECK(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+template <auto Kernel, class... Arguments>
+void launch(const Grid& grid, const Arguments&... arguments) {
+  launch(Kernel, has_hopper_code<Kernel>(), grid, arguments...);
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 }  // namespace spatial

@@ -3,9 +3,11 @@
 // Layout: contiguous rows. Tiling: a power-of-two share of a warp keeps one row in registers, so a
 // row of 320 leaves no lane idle. Rows that are too wide for that, or ragged, are read three times.
 // Bound: memory, and latency when there are few rows. The variance is taken around the mean.
-#include "element.cuh"
 #include "launch.cuh"
 
+#ifndef LN_THREADS
+#define LN_THREADS 32768
+#endif
 namespace spatial {
 namespace {
 
@@ -16,8 +18,8 @@ struct Rows {
   const Element *x, *residual, *weight, *bias;
   Element *sum, *out;
   int64_t count;
-  int width, lanes;
-  float eps;
+  int width, lane_bits;  // A row has 2^lane_bits threads.
+  float eps, share;      // The second is 1 / width.
 };
 
 // Over `lanes` neighbouring threads, which may span the block's warps.
@@ -26,7 +28,7 @@ __device__ float row_sum(float value, int lanes, float* across_warps) {
   if (lanes <= 32) return value;
   if (threadIdx.x % 32 == 0) across_warps[threadIdx.x / 32] = value;
   __syncthreads();
-  const float* mine = across_warps + threadIdx.x / lanes * (lanes / 32);
+  const float* mine = across_warps + (threadIdx.x & -lanes) / 32;
   return lanes == 64 ? mine[0] + mine[1] : mine[0] + mine[1] + mine[2] + mine[3];
 }
 
@@ -42,8 +44,9 @@ __device__ Pack<V> add(const Pack<V>& a, const Pack<V>& b) {
 __global__ void __launch_bounds__(kThreads) layer_norm_kernel(const Rows p) {
   using Wide = Pack<kWide>;
   __shared__ float across_warps[2][kThreads / 32];
-  const int64_t row = int64_t{blockIdx.x} * (kThreads / p.lanes) + threadIdx.x / p.lanes;
-  const int first = threadIdx.x % p.lanes * kWide, step = p.lanes * kWide;
+  const int lanes = 1 << p.lane_bits;
+  const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> p.lane_bits;
+  const int first = (threadIdx.x & (lanes - 1)) * kWide, step = lanes * kWide;
   const int end = row < p.count ? p.width : 0;
   const int64_t base = row * p.width;
   if (blockIdx.x == 0) {
@@ -71,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) layer_norm_kernel(const Rows p) {
 #pragma unroll
     for (int j = 0; j < kWide; ++j) total += x[i][j];
   }
-  const float mean = row_sum(total, p.lanes, across_warps[0]) / p.width;
+  const float mean = row_sum(total, lanes, across_warps[0]) / p.width;
   float squares = 0.f;
 #pragma unroll
   for (int i = 0, at = first; i < kHeld; ++i, at += step) {
@@ -79,7 +82,7 @@ __global__ void __launch_bounds__(kThreads) layer_norm_kernel(const Rows p) {
 #pragma unroll
     for (int j = 0; j < kWide; ++j) squares += (x[i][j] - mean) * (x[i][j] - mean);
   }
-  const float scale = rsqrtf(row_sum(squares, p.lanes, across_warps[1]) / p.width + p.eps);
+  const float scale = rsqrtf(row_sum(squares, lanes, across_warps[1]) * p.share + p.eps);
 #pragma unroll
   for (int i = 0, at = first; i < kHeld; ++i, at += step) {
     if (at >= end) break;
@@ -105,7 +108,7 @@ __global__ void __launch_bounds__(kThreads) any_layer_norm_kernel(const Rows p) 
     const float centred = read(at)[0] - mean;
     squares += centred * centred;
   }
-  const float scale = rsqrtf(row_sum(squares, kThreads, across_warps[1]) / p.width + p.eps);
+  const float scale = rsqrtf(row_sum(squares, kThreads, across_warps[1]) * p.share + p.eps);
   for (int at = threadIdx.x; at < p.width; at += kThreads) {
     const One x = read(at);
     if (p.residual) x.store(p.sum + base + at);
@@ -126,13 +129,15 @@ void layer_norm(opbuild::Tensor x, MaybeTensor residual, MaybeTensor weight, May
   p.width = x.size(x.dim() - 1);
   p.count = x.numel() / p.width;
   p.eps = eps;
+  p.share = 1. / p.width;
   if (p.width % kWide || p.width > kThreads * kHeld * kWide) {
     return launch<any_layer_norm_kernel>({p.count, kThreads}, p);
   }
   // Few rows are spread thinner, since the time is then one thread's chain of instructions.
-  const auto too_few_threads = [&] { return p.count * p.lanes < 32768 && p.lanes * kWide < p.width; };
-  for (p.lanes = 1; p.lanes < kThreads && (p.lanes * kHeld * kWide < p.width || too_few_threads());) p.lanes *= 2;
-  launch<layer_norm_kernel>({ceil_div(p.count, kThreads / p.lanes), kThreads}, p);
+  int lanes = 1;
+  const auto too_few_threads = [&] { return p.count * lanes < LN_THREADS && lanes * kWide < p.width; };
+  while (lanes < kThreads && (lanes * kHeld * kWide < p.width || too_few_threads())) lanes *= 2, ++p.lane_bits;
+  launch<layer_norm_kernel>({ceil_div(p.count, kThreads / lanes), kThreads}, p);
 }
 
 OPBUILD_EXPORT(layer_norm);

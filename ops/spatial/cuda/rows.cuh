@@ -1,7 +1,6 @@
 // Runs `body.at<V>(row, column, width)` for every pack of V elements of a [rows, width] matrix.
 #pragma once
 
-#include "element.cuh"
 #include "launch.cuh"
 
 namespace spatial {

@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from opbuild.ops.spatial.checks import convolved_size
@@ -21,6 +20,7 @@ from opbuild.ops.spatial.reference import ACTIVATIONS, Shortcut
 
 _PACK = 8  # Elements in 16 bytes, which the copy engine wants between pixels.
 _MAX_PIXELS = 2**28  # The kernel counts pixels in 32 bits, four to one when it upsamples.
+_FEW_OUTPUTS = 8  # Up to here, a 3x3 convolution is bound by reading its input nine times.
 _FOLD_FROM_PIXELS = 512  # On fewer, folding the weights costs more than it saves.
 
 
@@ -40,16 +40,16 @@ class HopperKernels(CudaKernels):
         super().__init__(build)
         self.products = Libraries(build_products)
 
-    def _serves(self, dtype: torch.dtype, device: torch.device) -> bool:
+    def has_epilogues(self, dtype: torch.dtype, device: torch.device) -> bool:
         return dtype != torch.float32 and _is_hopper(device)
 
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
-        products = self.products.jobs(dtype) if self._serves(dtype, device) else []
+        products = self.products.jobs(dtype) if self.has_epilogues(dtype, device) else []
         return products + super().build_jobs(dtype, device)
 
     def _takes(self, x: Tensor, weights: Sequence[Tensor], multiple: int = BAND) -> bool:
         return (
-            self._serves(x.dtype, x.device)
+            self.has_epilogues(x.dtype, x.device)
             and x.size(-1) % _PACK == 0
             and x.numel() // x.size(-1) < _MAX_PIXELS
             and all(weight.size(0) % multiple == 0 for weight in weights)
@@ -120,7 +120,7 @@ class HopperKernels(CudaKernels):
         shortcut_channels = [source.size(1) for source in sources if source is not None]
         size = convolved_size(x, weight, stride, padding, upsample)
         if (
-            not self._serves(x.dtype, x.device)
+            not self.has_epilogues(x.dtype, x.device)
             or taps != taps_across
             or stride > 2
             or images * max(height * width, size[0] * size[1]) >= _MAX_PIXELS
@@ -128,14 +128,29 @@ class HopperKernels(CudaKernels):
             or (outputs % BAND and (residual is not None or shortcut is not None))
         ):
             return super().conv2d(x, weight, bias, stride, padding, upsample, residual, shortcut)
-        if channels % _PACK or outputs % BAND:
-            # A model's first and last layers. Padding them is cheaper than loading cuDNN.
-            more, more_outputs = -channels % _PACK, -outputs % BAND
-            x = _pad(x, more, 0)
-            weight = _pad(weight, more, more_outputs)
-            bias = F.pad(bias, (0, more_outputs)) if bias is not None and more_outputs else bias
+        if outputs <= _FEW_OUTPUTS and (taps, stride, padding, upsample) == (3, 1, (1, 1), False):
+            return self._convolve_by_taps(x, weight, bias)
+        if max(channels, outputs) < BAND and (taps, stride, padding, upsample) == (
+            1,
+            1,
+            (0, 0),
+            False,
+        ):
+            out = new_image(x, images, outputs, height, width)
+            self.products[x.dtype].mix(x, rows(weight), rows(bias), out)
+            return out
+        if channels % _PACK or channels < DEPTH or outputs % BAND:
+            # A model's first and last layers. The copy engine is slow on rows under 128 bytes.
+            deep = (
+                channels if channels > DEPTH and not channels % _PACK else _steps(channels) * DEPTH
+            )
+            wide = outputs + -outputs % BAND
+            x, weight = self._refit(x, images, deep), self._refit(weight, wide, deep)
+            bias = (
+                None if bias is None else self._refit(bias[None, :, None, None], 1, wide).view(-1)
+            )
             out = self.conv2d(x, weight, bias, stride, padding, upsample, residual, shortcut)
-            return image(out[:, :outputs])
+            return self._refit(out, images, outputs)
 
         out, weight = new_image(x, images, outputs, *size), image(weight)
         fold = (
@@ -155,6 +170,15 @@ class HopperKernels(CudaKernels):
         )
         layers = [(weight, rows(bias))]
         self._launch(problem, image(x), layers, image(residual), shortcut, out, taps, padding[0])
+        return out
+
+    def _convolve_by_taps(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        outputs, channels = weight.shape[:2]
+        each_tap = weight.permute(0, 2, 3, 1).reshape(9 * outputs, channels, 1, 1)
+        each_tap = self._refit(each_tap, 9 * outputs + -9 * outputs % BAND, channels)
+        taps = self.conv2d(x, each_tap, None, 1, (0, 0), False, None, None)
+        out = new_image(x, x.size(0), outputs, x.size(2), x.size(3))
+        self.products[x.dtype].add_taps(taps, rows(bias), out)
         return out
 
     def _launch(
@@ -185,13 +209,18 @@ class HopperKernels(CudaKernels):
         self.products[x.dtype].product(
             *(x, table.buffer_info()[0], len(layers), residual, *second, out, sums),
             *(problem.height, problem.width, problem.outputs, taps, problem.stride, padding),
-            *(problem.upsampled, ACTIVATIONS.index(problem.activation), *chosen, processors),
+            *(
+                problem.upsampled,
+                ACTIVATIONS.index(problem.activation),
+                *chosen,
+                processors,
+            ),
         )
 
-
-def _pad(x: Tensor, channels: int, first: int) -> Tensor:
-    """A channels-last `x` with zeros after its channels and after its first dimension."""
-    if not channels and not first:
-        return x
-    padded = F.pad(x.permute(0, 2, 3, 1), (0, channels, 0, 0, 0, 0, 0, first))
-    return padded.permute(0, 3, 1, 2)
+    def _refit(self, x: Tensor, images: int, channels: int) -> Tensor:
+        """`x` cut, or filled with zeros, along its first two dimensions."""
+        if x.shape[:2] == (images, channels):
+            return x
+        out = new_image(x, images, channels, x.size(2), x.size(3))
+        self.products[x.dtype].refit(x, out)
+        return out

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-FEW_LAYERS, MANY_LAYERS = 3, 24  # As in product.cu.
+FEW_LAYERS, MANY_LAYERS = 3, 24  # As in problem.cuh.
 DEPTH = 64
 BAND = 32
 
@@ -31,12 +31,10 @@ TILES = (
     Tile(128, 96),
     Tile(128, 128),
     Tile(128, 256),
-    Tile(256, 128),
     Tile(256, 160),
     Tile(128, 128, True),
     Tile(128, 160, True),
     Tile(64, 32, True),
-    Tile(64, 96, True),
     Tile(64, 160, True),
 )
 
@@ -64,7 +62,6 @@ class Plan(NamedTuple):
     box_height: int
     box_width: int
     splits: int
-    pair: int
     pixels_first: bool
 
 
@@ -92,35 +89,66 @@ def _serves(index: int, problem: Problem) -> bool:
         return False
     if problem.activation == "geglu":
         return tile.outputs % (2 * BAND) == 0
-    return problem.activation is None or tile.sums <= 80
+    return problem.activation is None or tile.sums <= 64
 
 
 def candidates(problem: Problem, processors: int) -> Iterator[tuple[float, Plan]]:
-    """Every sensible plan, with its expected time in clock cycles."""
+    """Every sensible plan, with its expected time in microseconds."""
     pixels = problem.images * problem.height * problem.width
-    gated = problem.activation == "geglu"
+    weight_rows = problem.outputs * (2 if problem.activation == "geglu" else 1)
     splittable = problem.activation is None and not problem.upsampled
     for index, tile in enumerate(TILES):
         if not _serves(index, problem):
             continue
         boxes, deep, down, across = _best_box(*problem[:3], tile.pixels, problem.stride)
-        columns = _ceil_div(problem.outputs * (1 + gated), tile.outputs)
-        columns *= 4 if problem.upsampled else 1
-        most = min(processors // (boxes * columns), problem.steps // 4) if splittable else 1
-        for splits in sorted({1, max(1, most // 2), max(1, most)}):
-            for pair in (1, 2)[: 1 + (boxes > 1)]:
-                steps = _ceil_div(problem.steps, splits)
-                work = _ceil_div(boxes, pair) * columns * splits
-                waves = _ceil_div(work, processors // pair)
-                copied = (deep * down * across + tile.outputs / pair) * 2 * DEPTH
-                step = max(tile.pixels * tile.outputs / 32, copied / 45, 130)
-                ending = tile.pixels * tile.outputs * (0.16 if gated else 0.1) + 500
-                cycles = waves * steps * step + 300 * pair
-                cycles += ending * (2 if tile.turns else waves)
-                if splits > 1:
-                    cycles += 3000 + pixels * problem.outputs * splits / 250
-                first = pixels < problem.outputs * (1 + gated)
-                yield cycles, Plan(index, deep, down, across, splits, pair, first)
+        tiles = boxes * _ceil_div(weight_rows, tile.outputs) * (4 if problem.upsampled else 1)
+        most = min(processors // tiles, problem.steps // 4) if splittable else 1
+        # With a little over one wave of tiles, thinner slices waste less of the last wave.
+        thinner = (2, 3) if splittable and tiles < 3 * processors and problem.steps >= 40 else ()
+        for splits in sorted({1, max(1, most // 2), max(1, most), *thinner}):
+            time = _microseconds(problem, tile, deep * down * across, tiles, splits, processors)
+            yield time, Plan(index, deep, down, across, splits, pixels < weight_rows)
+
+
+def _microseconds(
+    problem: Problem, tile: Tile, box: int, tiles: int, splits: int, processors: int
+) -> float:
+    """The constants are a least-squares fit to timings of every plan of real models' products."""
+    waves, busy = _ceil_div(tiles * splits, processors), min(1, tiles * splits / processors)
+    area = tile.pixels * tile.outputs / 128**2
+    # A step waits for the tensor cores or for its copies, and for both when they are about equal.
+    multiplying = C[0] * area + C[1]
+    copying = (box + tile.outputs) / 256 * (C[2] + C[3] * busy) + C[4]
+    step: float = (multiplying**4 + copying**4) ** 0.25
+    ending = area * (C[5] + C[6] * bool(problem.activation))
+    ending += area * problem.residual * (C[7] if tile.sums > 80 else C[8])
+    hidden = C[9] if tile.turns else 1
+    time = C[10] + waves * _ceil_div(problem.steps, splits) * step
+    time += ending * (1 + C[11] * tile.turns) + (waves - 1) * (ending + C[12]) * hidden
+    if splits > 1:
+        sums = problem.images * problem.height * problem.width * problem.outputs * splits
+        time += C[13] + C[14] * sums / 1e6 + C[15] * splits
+    return time
+
+
+C = [
+    0.326,
+    0.0,
+    0.025,
+    0.207,
+    0.057,
+    0.717,
+    0.0,
+    0.964,
+    0.22,
+    0.278,
+    3.28,
+    0.033,
+    0.0,
+    0.953,
+    2.962,
+    0.0,
+]
 
 
 @lru_cache(4096)

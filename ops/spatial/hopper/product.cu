@@ -1,15 +1,13 @@
-// The host side of product.cuh, and the two small kernels that go with it.
+// The host side of product.cuh, and the sum that ends a product whose k was split.
 #include <cudaTypedefs.h>
 
 #include <algorithm>
 
 #include "../cuda/rows.cuh"
-#include "product.cuh"
+#include "problem.cuh"
 
 namespace spatial {
 namespace {
-
-constexpr int kFewLayers = 3, kManyLayers = 24;  // The second fills the 4 KB of kernel arguments.
 
 struct Layer {
   const Element *weight, *bias;
@@ -38,7 +36,7 @@ CUtensorMap image_map(const opbuild::Tensor& x, const Geometry& g, cuuint32_t st
   const cuuint64_t images = x.size(0), channels = x.size(1), height = x.size(2), width = x.size(3);
   const cuuint64_t pixel = channels * sizeof(Element);
   return tensor_map<4>(elements(x), {channels, width, height, images}, {pixel, pixel * width, pixel * width * height},
-                       {kDepth, g.box_width * stride, g.box_height * stride, cuuint32_t(g.box_images)},
+                       {kDepth, g.box_width.value * stride, g.box_height.value * stride, cuuint32_t(g.box_images)},
                        {1, stride, stride, 1});
 }
 
@@ -70,35 +68,6 @@ struct AddSplits {
   }
 };
 
-// After doubling an image, a 3x3 window covers only 2x2 distinct pixels, so the taps that meet the
-// same pixel add up: [n, 3, 3, channel] becomes [corner, n, 2, 2, channel].
-struct FoldTaps {
-  const Element* weight;
-  Element* folded;
-  int64_t outputs;
-
-  template <int V>
-  __device__ void at(int64_t n, int channel, int channels) const {
-    Pack<V> taps[9];
-#pragma unroll
-    for (int tap = 0; tap < 9; ++tap) taps[tap] = Pack<V>::load(weight + (n * 9 + tap) * channels + channel);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int corner = i / 4, pixel = i % 4;
-      float total[V] = {};
-#pragma unroll
-      for (int tap = 0; tap < 9; ++tap) {
-        const int down = (corner / 2 + tap / 3 + 1) / 2 - corner / 2;
-        const int across = (corner % 2 + tap % 3 + 1) / 2 - corner % 2;
-        if (2 * down + across != pixel) continue;
-#pragma unroll
-        for (int j = 0; j < V; ++j) total[j] += taps[tap][j];
-      }
-      Pack<V>::round(total).store(folded + ((corner * outputs + n) * 4 + pixel) * channels + channel);
-    }
-  }
-};
-
 struct Call {
   const opbuild::Tensor& x;
   const MaybeTensor &head, &tail;
@@ -108,20 +77,24 @@ struct Call {
   const Element* residual;
   Element* out;
   float* partial_sums;
-  int blocks;
+  int boxes, blocks;
   Geometry g;
 };
 
-template <class T, int kLayers>
+template <class T, int kLayers = kFewLayers>
 void run(const Call& call) {
   Product<kLayers> p = {};
   Geometry& g = p.g = call.g;
   const bool gated = g.activation == kGeglu;
-  OPBUILD_CHECK(gated ? T::kCanGate : g.activation == kNone || !T::kManyRegisters,
+  OPBUILD_CHECK(gated ? T::kCanGate : g.activation == kNone || T::kCanActivate,
                 "this tile has no code for activation %d", g.activation);
   OPBUILD_CHECK(g.box_images * g.box_height * g.box_width <= T::kM, "the box is larger than the tile");
   const int tile_outputs = gated ? T::kN / 2 : T::kN, corners = g.upsampled ? 4 : 1;
-  g.output_tiles = ceil_div(g.outputs, tile_outputs) * corners;
+  const int output_tiles = ceil_div(g.outputs, tile_outputs) * corners;
+  g.near_tiles = g.pixels_first ? call.boxes : output_tiles;
+  g.far_tiles = g.pixels_first ? output_tiles : call.boxes;
+  g.work_count = call.boxes * output_tiles * g.splits;
+  std::fill_n(p.ends, kLayers, INT32_MAX);
   p.x = image_map(call.x, g, g.stride);
   for (int i = 0, end = 0; i < call.layer_count; ++i) {
     const Layer& layer = call.layers[i];
@@ -141,10 +114,10 @@ void run(const Call& call) {
   p.out = call.out;
   p.partial_sums = call.partial_sums;
 
-  constexpr auto kernel = product_kernel<T, kLayers>;
+  const auto kernel = kernel_for<T, kLayers>();
   OPBUILD_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, T::kSharedBytes));
-  const int blocks = std::min(call.blocks / g.pair, g.pixel_tiles * g.output_tiles * g.splits) * g.pair;
-  launch<kernel>({blocks, kProductThreads, g.pair, T::kSharedBytes}, p);
+  const int blocks = std::min(call.blocks, g.work_count);
+  launch(kernel, true, {blocks, kProductThreads, 1, T::kSharedBytes}, p);
   if (g.splits > 1) {
     const int64_t count = int64_t{g.images} * g.height * g.width * g.outputs;
     over_packs<4>(AddSplits{p.partial_sums, p.out, count, g.splits}, count, g.outputs);
@@ -155,22 +128,20 @@ void run(const Call& call) {
 void run_tile(int tile, const Call& call) {
   if (call.layer_count > kFewLayers) {
     OPBUILD_CHECK(call.layer_count <= kManyLayers && tile < 2, "too many layers for tile %d", tile);
-    return tile ? run<Tile<128, 160, false>, kManyLayers>(call) : run<Tile<128, 32, false>, kManyLayers>(call);
+    return tile ? run<Tile<128, 160>, kManyLayers>(call) : run<Tile<128, 32>, kManyLayers>(call);
   }
   switch (tile) {
-    case 0: return run<Tile<128, 32, false>, kFewLayers>(call);
-    case 1: return run<Tile<128, 160, false>, kFewLayers>(call);
-    case 2: return run<Tile<128, 64, false>, kFewLayers>(call);
-    case 3: return run<Tile<128, 96, false>, kFewLayers>(call);
-    case 4: return run<Tile<128, 128, false>, kFewLayers>(call);
-    case 5: return run<Tile<128, 256, false>, kFewLayers>(call);
-    case 6: return run<Tile<256, 128, false>, kFewLayers>(call);
-    case 7: return run<Tile<256, 160, false>, kFewLayers>(call);
-    case 8: return run<Tile<128, 128, true>, kFewLayers>(call);
-    case 9: return run<Tile<128, 160, true>, kFewLayers>(call);
-    case 10: return run<Tile<64, 32, true>, kFewLayers>(call);
-    case 11: return run<Tile<64, 96, true>, kFewLayers>(call);
-    case 12: return run<Tile<64, 160, true>, kFewLayers>(call);
+    case 0: return run<Tile<128, 32>>(call);
+    case 1: return run<Tile<128, 160>>(call);
+    case 2: return run<Tile<128, 64>>(call);
+    case 3: return run<Tile<128, 96>>(call);
+    case 4: return run<Tile<128, 128>>(call);
+    case 5: return run<Tile<128, 256>>(call);
+    case 6: return run<Tile<256, 160>>(call);
+    case 7: return run<Tile<128, 128, true>>(call);
+    case 8: return run<Tile<128, 160, true>>(call);
+    case 9: return run<Tile<64, 32, true>>(call);
+    case 10: return run<Tile<64, 160, true>>(call);
   }
   OPBUILD_CHECK(false, "there is no tile %d", tile);
 }
@@ -186,7 +157,7 @@ void product(opbuild::Tensor x, int64_t layers, int layer_count, MaybeTensor res
              MaybeTensor tail, MaybeTensor shortcut_weight, MaybeTensor shortcut_bias, opbuild::MutableTensor out,
              std::optional<opbuild::MutableTensor> partial_sums, int height, int width, int outputs, int taps_across,
              int stride, int padding, bool upsampled, int activation, int tile, int box_images, int box_height,
-             int box_width, int splits, int pair, bool pixels_first, int blocks) {
+             int box_width, int splits, bool pixels_first, int blocks) {
   Geometry g = {int(x.size(0)), height, width, box_images, box_height, box_width};
   g.boxes_down = ceil_div(height, box_height);
   g.boxes_across = ceil_div(width, box_width);
@@ -200,23 +171,16 @@ void product(opbuild::Tensor x, int64_t layers, int layer_count, MaybeTensor res
   g.head_steps = g.main_steps + ceil_div(g.head_channels, kDepth);
   g.steps = g.head_steps + (tail ? ceil_div(tail->size(1), kDepth) : 0);
   g.outputs = outputs;
-  g.pixel_tiles = ceil_div(ceil_div(g.images, box_images) * g.boxes_down * g.boxes_across, pair);
   g.split_steps = ceil_div(g.steps, splits);
   g.splits = ceil_div(g.steps, g.split_steps);
-  g.pair = pair;
   g.activation = activation;
   g.pixels_first = pixels_first;
   g.upsampled = upsampled;
   OPBUILD_CHECK(splits == 1 || (partial_sums && activation == kNone && !upsampled), "this product cannot be split");
+  const int boxes = ceil_div(g.images, box_images) * g.boxes_down * g.boxes_across;
   const Layer shortcut = {elements(shortcut_weight), elements(shortcut_bias), outputs};
   run_tile(tile, {x, head, tail, reinterpret_cast<const Layer*>(layers), layer_count, shortcut, elements(residual),
-                  elements(out), partial_sums ? partial_sums->data<float>() : nullptr, blocks, g});
-}
-
-void fold_taps(opbuild::Tensor weight, opbuild::MutableTensor folded) {
-  const int64_t outputs = weight.size(0), channels = weight.size(1);
-  over_packs<kWide>(FoldTaps{elements(weight), elements(folded), outputs}, outputs * channels, channels);
+                  elements(out), partial_sums ? partial_sums->data<float>() : nullptr, boxes, blocks, g});
 }
 
 OPBUILD_EXPORT(product);
-OPBUILD_EXPORT(fold_taps);

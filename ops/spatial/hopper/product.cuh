@@ -3,63 +3,28 @@
 // Layout: x is [image, y, x, channel] and w is [n, tap, channel]; a matrix is an image of one line.
 // A tile's pixels are a box of the image, so each tap is the same box moved, and the copy engine
 // fills the padding with zeros. Up to two more inputs extend k, as a resnet's 1x1 shortcut.
-// Tiling: kM pixels by kN outputs, 64 of k a stage. Blocks are persistent. One warp copies; two
+// Tiling: kM pixels by kN outputs, 64 of k a stage. Blocks are persistent. Two warps copy; two
 // warpgroups either share each tile or, taking turns, have a tile each, so that one's epilogue
-// hides behind the other's products. Two blocks may pair up and share the copies of the weights.
+// hides behind the other's products.
 // Bound: the tensor cores for large tiles, L2 bandwidth for small ones.
 //
 // The weights' tensor map shuffles each band of 32 rows such that a thread's accumulators are 8
 // neighbouring outputs, which it stores as 16 bytes with no trip through shared memory. Bias and
-// residual are the accumulators' starting values, so they load while the first stage does.
+// residual load during the products, or, if registers are short, are the sums' starting values.
 #pragma once
 
-#include "../cuda/element.cuh"
-#include "../cuda/launch.cuh"
+#include "../cuda/overlap.cuh"
+#include "problem.cuh"
 #include "ptx.cuh"
 
+#ifndef SPATIAL_LEAN
+#define SPATIAL_LEAN 0
+#endif
+#ifndef SPATIAL_PREFETCH
+#define SPATIAL_PREFETCH 4
+#endif
+
 namespace spatial {
-
-constexpr int kDepth = 64;      // Elements of k in a stage.
-constexpr int kRowBytes = 128;  // The same in bytes.
-constexpr int kBand = 32;
-constexpr int kProductThreads = 384;
-
-struct Geometry {
-  int images, height, width;  // Of the grid of pixels that tiles cover.
-  int box_images, box_height, box_width, boxes_down, boxes_across;
-  int taps_across, stride, padding, channels;
-  int channel_steps, main_steps, head_steps, steps;  // Stages in a tap; up to the end of each input.
-  int head_channels;
-  int outputs;      // A pixel's, in memory.
-  int pixel_tiles;  // Counted in pairs, when blocks pair up.
-  int output_tiles, splits, split_steps, pair, activation;
-  bool pixels_first;  // Which way neighbouring blocks differ.
-  bool upsampled;     // Four sets of weights, one for each corner of a 2x2 patch of the output.
-};
-
-// Several weights side by side are several layers on one input. A shortcut's are the second.
-template <int kLayers>
-struct Product {
-  CUtensorMap x, shortcut[2], weights[kLayers];
-  const Element* biases[kLayers];
-  int ends[kLayers];  // The output at which each layer ends.
-  const Element *residual, *shortcut_bias;
-  Element* out;
-  float* partial_sums;  // [split, pixel, output]
-  Geometry g;
-};
-
-template <int M, int N, bool Turns>
-struct Tile {
-  static constexpr int kM = M, kN = N;
-  static constexpr bool kTurns = Turns;
-  static constexpr int kSlices = M / (Turns ? 64 : 128);  // Of 64 pixels, for one warpgroup.
-  static constexpr int kStageBytes = (M + N) * kRowBytes;
-  static constexpr int kStages = 225 * 1024 / kStageBytes < 8 ? 225 * 1024 / kStageBytes : 8;
-  static constexpr int kSharedBytes = kStages * (kStageBytes + 16) + 1024;
-  static constexpr bool kManyRegisters = kSlices * N > 160;
-  static constexpr bool kCanGate = N % (2 * kBand) == 0;
-};
 
 // One tile's share of k.
 struct Work {
@@ -68,22 +33,23 @@ struct Work {
 };
 
 template <class T, int kLayers>
-__device__ Work work_at(const Product<kLayers>& p, unsigned index) {
+__device__ Work work_at(const Product<kLayers>& p, int index) {
   const Geometry& g = p.g;
-  const unsigned fast = g.pixels_first ? g.pixel_tiles : g.output_tiles;
-  const unsigned slow = g.pixels_first ? g.output_tiles : g.pixel_tiles;
-  const unsigned a = index % fast, b = index / fast % slow;
-  const unsigned box = (g.pixels_first ? a : b) * g.pair + (blockIdx.x & (g.pair - 1));
-  const unsigned line = box / g.boxes_across;
+  const int near = g.near_tiles.peel(index), far = g.far_tiles.peel(index);
+  const int column = g.pixels_first ? far : near;
+  int box = g.pixels_first ? near : far;
   Work w;
-  w.x = box % g.boxes_across * g.box_width;
-  w.y = line % g.boxes_down * g.box_height;
-  w.image = line / g.boxes_down * g.box_images;
-  unsigned column = g.pixels_first ? b : a;
-  w.corner = g.upsampled ? column % 4 : 0;
-  w.output = (g.upsampled ? column / 4 : column) * (g.activation == kGeglu ? T::kN / 2 : T::kN);
-  for (w.layer = 0, w.layer_start = 0; w.output >= p.ends[w.layer];) w.layer_start = p.ends[w.layer++];
-  w.split = index / fast / slow;
+  w.x = g.boxes_across.peel(box) * g.box_width;
+  w.y = g.boxes_down.peel(box) * g.box_height;
+  w.image = box * g.box_images;
+  w.corner = g.upsampled ? column & 3 : 0;
+  w.output = (g.upsampled ? column >> 2 : column) * (g.activation == kGeglu ? T::kN / 2 : T::kN);
+  w.layer = w.layer_start = 0;
+#pragma unroll
+  for (int i = 0; i < kLayers - 1; ++i) {
+    if (w.output >= p.ends[i]) w.layer = i + 1, w.layer_start = p.ends[i];
+  }
+  w.split = index;
   w.first_step = w.split * g.split_steps;
   w.last_step = min(g.steps, w.first_step + g.split_steps);
   return w;
@@ -107,52 +73,62 @@ struct Ring {
   }
 };
 
-__device__ inline int work_count(const Geometry& g) { return g.pixel_tiles * g.output_tiles * g.splits; }
+// Stages that differ only in their channel: one tap, or one input of the shortcut.
+struct Run {
+  const CUtensorMap *pixels, *weights;
+  int x, y, channel, k, steps;
+};
 
-template <class T, int kLayers>
+template <int kLayers>
+__device__ Run run_at(const Product<kLayers>& p, const Work& w, int step) {
+  const Geometry& g = p.g;
+  if (step >= g.main_steps) {
+    const bool in_tail = step >= g.head_steps;
+    const int channel = (step - (in_tail ? g.head_steps : g.main_steps)) * kDepth;
+    const int steps = min(in_tail ? g.steps : g.head_steps, w.last_step) - step;
+    return {&p.shortcut[in_tail], &p.weights[1], w.x, w.y, channel, channel + in_tail * g.head_channels, steps};
+  }
+  int tap = step;
+  const int done = g.channel_steps.peel(tap), k = tap * g.channels + done * kDepth;
+  const int x = w.x * g.stride - g.padding + (w.corner & 1) + g.taps_across.peel(tap);
+  const int y = w.y * g.stride - g.padding + (w.corner >> 1) + tap;
+  return {&p.x, &p.weights[w.layer], x, y, done * kDepth, k, min(g.channel_steps - done, w.last_step - step)};
+}
+
+// One thread copies the pixels and another the weights. A lone thread gets through an instruction
+// in several cycles, so the length of the innermost loop is what bounds the small tiles.
+template <class T, bool kWeights, int kLayers>
 __device__ void copy_stages(const Product<kLayers>& p, Ring<T> ring) {
   const Geometry& g = p.g;
-  const bool paired = g.pair > 1, gated = T::kCanGate && g.activation == kGeglu;
-  const int bytes = (g.box_images * g.box_height * g.box_width + T::kN) * kRowBytes;
-  const int first = blockIdx.x >> paired;
-  ptx::prefetch_map(&p.x);
-  for (int index = first; index < work_count(g); index += gridDim.x >> paired) {
+  const bool gated = T::kCanGate && g.activation == kGeglu;
+  const int bytes = (kWeights ? T::kN : g.box_images * g.box_height * g.box_width) * kRowBytes;
+  for (int index = blockIdx.x; index < g.work_count; index += gridDim.x) {
     const Work w = work_at<T>(p, index);
-    const int band = (w.corner * g.outputs + w.output - w.layer_start) / kBand;
-    const int gate_band = band + g.outputs / kBand;
-    const int tap = w.first_step / g.channel_steps;
-    int channel = w.first_step % g.channel_steps * kDepth, tap_start = tap * g.channels;
-    int across = tap % g.taps_across, down = tap / g.taps_across;
-    const int left = w.x * g.stride - g.padding + w.corner % 2, top = w.y * g.stride - g.padding + w.corner / 2;
-    if (index == first) {
+    const int band = (w.corner * g.outputs + w.output - w.layer_start) / kBand, gate_band = band + g.outputs / kBand;
+    Run run = run_at(p, w, w.first_step);
+    if (index == blockIdx.x) {
       // Weights come from DRAM; fetch the first while the kernel before this one finishes.
-      for (int i = 0; i < min(SPATIAL_PREFETCH, min(w.last_step, g.main_steps) - w.first_step); ++i) {
-        ptx::prefetch_weights(&p.weights[w.layer], tap_start + channel + i * kDepth, band);
-        if (gated) ptx::prefetch_weights(&p.weights[w.layer], tap_start + channel + i * kDepth, gate_band);
+#pragma unroll 1
+      for (int i = 0; kWeights && i < min(SPATIAL_PREFETCH, run.steps); ++i) {
+        ptx::prefetch_weights(run.weights, run.k + i * kDepth, band);
+        if (gated) ptx::prefetch_weights(run.weights, run.k + i * kDepth, gate_band);
       }
       await_inputs();
     }
-    for (int step = w.first_step; step < w.last_step; ++step, ring.advance()) {
-      ptx::wait(ring.empty(), ring.parity ^ 1);
-      ptx::arrive_expecting(ring.full(), bytes);
-      const CUtensorMap* weights = &p.weights[w.layer];
-      int k = tap_start + channel;
-      if (step < g.main_steps) {
-        ptx::copy_pixels(ring.pixels(), &p.x, ring.full(), channel, left + across, top + down, w.image);
-        if ((channel += kDepth) >= g.channels) {
-          channel = 0, tap_start += g.channels;
-          if (++across == g.taps_across) across = 0, ++down;
+    for (int step = w.first_step;; run = run_at(p, w, step)) {
+      const int first = kWeights ? run.k : run.channel, end = first + run.steps * kDepth;
+#pragma unroll 1
+      for (int k = first; k != end; k += kDepth, ring.advance()) {
+        ptx::wait(ring.empty(), ring.parity ^ 1);
+        ptx::arrive_expecting(ring.full(), bytes);
+        if constexpr (kWeights) {
+          ptx::copy_weights(ring.weights(), run.weights, ring.full(), k, band);
+          if (gated) ptx::copy_weights(ring.weights() + T::kN / 2 * kRowBytes, run.weights, ring.full(), k, gate_band);
+        } else {
+          ptx::copy_pixels(ring.pixels(), run.pixels, ring.full(), k, run.x, run.y, w.image);
         }
-      } else {
-        const bool in_tail = step >= g.head_steps;
-        k = (step - (in_tail ? g.head_steps : g.main_steps)) * kDepth;
-        ptx::copy_pixels(ring.pixels(), &p.shortcut[in_tail], ring.full(), k, w.x, w.y, w.image);
-        k += in_tail ? g.head_channels : 0;
-        weights = &p.weights[1];
       }
-      if (paired && (step ^ blockIdx.x) & 1) continue;  // The other block copies these weights.
-      ptx::copy_weights(ring.weights(), weights, ring.full(), k, band, paired);
-      if (gated) ptx::copy_weights(ring.weights() + T::kN / 2 * kRowBytes, weights, ring.full(), k, gate_band, paired);
+      if ((step += run.steps) == w.last_step) break;
     }
   }
 }
@@ -163,6 +139,8 @@ struct Sums {
   static constexpr int kPixels = 2 * T::kSlices, kBands = T::kN / kBand;
   float slices[T::kSlices][T::kN / 2];
   int pixels[kPixels];  // In the output, or -1 outside it.
+  Pack<8> biases[kBands], residuals[kBands][kPixels];
+  bool has_residual;
 
   __device__ float& at(int pixel, int band, int j) {
     return slices[pixel / 2][16 * band + j / 2 * 4 + pixel % 2 * 2 + j % 2];
@@ -171,8 +149,8 @@ struct Sums {
   __device__ void locate(const Geometry& g, const Work& w, int first_row) {
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
-      const unsigned row = first_row + i / 2 * 64 + i % 2 * 8, line = row / g.box_width;
-      const int x = w.x + row % g.box_width, y = w.y + line % g.box_height, deep = line / g.box_height;
+      int deep = first_row + i / 2 * 64 + i % 2 * 8;
+      const int x = w.x + g.box_width.peel(deep), y = w.y + g.box_height.peel(deep);
       const bool inside = x < g.width && y < g.height && deep < g.box_images && w.image + deep < g.images;
       const int image_line = (w.image + deep) * g.height + y;
       pixels[i] = !inside       ? -1
@@ -185,62 +163,85 @@ struct Sums {
   __device__ void start(const Product<kLayers>& p, const Work& w, int output) {
     const Geometry& g = p.g;
     const bool gated = T::kCanGate && g.activation == kGeglu;
-    const Element* bias = w.split ? nullptr : p.biases[w.layer];
-    const auto bias_of = [&](int band) {
+    const Element* const bias = w.split ? nullptr : p.biases[w.layer];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
       const bool gate = gated && band >= kBands / 2;
       const int n = output + (gate ? band - kBands / 2 : band) * kBand;
-      return Pack<8>::load_or_zero(n < g.outputs ? bias : nullptr, n - w.layer_start + gate * g.outputs);
-    };
+      biases[band] = {};
+      if (bias && n < g.outputs) biases[band] = Pack<8>::load(bias + (n - w.layer_start + gate * g.outputs));
+    }
     // A shortcut's bias is a residual that all pixels share.
-    const Element* residual = w.split ? nullptr : p.residual ? p.residual : p.shortcut_bias;
-    const int64_t stride = p.residual ? g.outputs : 0;
-    Pack<8> residuals[kBands][kPixels], biases[kBands];
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-      biases[band] = bias_of(band);
+    const Element* const residual = w.split ? nullptr : p.residual ? p.residual : p.shortcut_bias;
+    has_residual = residual;
+    if (has_residual) {
 #pragma unroll
       for (int i = 0; i < kPixels; ++i) {
-        const bool wanted = residual && pixels[i] >= 0 && output + band * kBand < g.outputs;
-        residuals[band][i] = {};
-        if (wanted) residuals[band][i] = Pack<8>::load(residual + pixels[i] * stride + output + band * kBand);
+        const Element* const row = residual + (p.residual ? int64_t{pixels[i]} * g.outputs : 0) + output;
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          residuals[band][i] = {};
+          if (pixels[i] >= 0 && output + band * kBand < g.outputs) residuals[band][i] = Pack<8>::load(row + band * kBand);
+        }
       }
+      if constexpr (T::kManyRegisters) {
+        each_sum([&](int i, int band, int j) { at(i, band, j) = residuals[band][i][j]; });
+      }
+    } else if constexpr (T::kManyRegisters) {
+      clear();
     }
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-#pragma unroll
-      for (int i = 0; i < kPixels * 8; ++i) at(i / 8, band, i % 8) = residuals[band][i / 8][i % 8] + biases[band][i % 8];
-    }
+    T::kManyRegisters ? add_biases() : clear();
   }
 
-  // Calls write(offset in the output, pixel, band) for each pack that lies inside it.
+  __device__ void clear() {
+    each_sum([&](int i, int band, int j) { at(i, band, j) = 0.f; });
+  }
+
+  __device__ void add_biases() {
+    each_sum([&](int i, int band, int j) { at(i, band, j) += biases[band][j]; });
+  }
+
+  template <class Body>
+  __device__ void each_sum(Body body) {
+#pragma unroll
+    for (int i = 0; i < kBands * kPixels * 8; ++i) body(i / 8 % kPixels, i / 8 / kPixels, i % 8);
+  }
+
+  // Calls write(offset in the output, whether it lies inside, pixel, band) for each pack. Computing
+  // those outside too leaves no branches, so the packs' long chains of instructions interleave.
   template <int kCount, class Write>
-  __device__ void each(const Geometry& g, int output, Write write) {
+  __device__ void each_pack(const Geometry& g, int output, Write write) {
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
       const int64_t offset = int64_t{pixels[i]} * g.outputs + output;
 #pragma unroll
       for (int band = 0; band < kCount; ++band) {
-        if (pixels[i] >= 0 && output + band * kBand < g.outputs) write(offset + band * kBand, i, band);
+        write(offset + band * kBand, pixels[i] >= 0 && output + band * kBand < g.outputs, i, band);
       }
     }
   }
 
   template <int kCount, class Value>
   __device__ void store(Element* out, const Geometry& g, int output, Value value) {
-    each<kCount>(g, output, [&](int64_t offset, int i, int band) {
+    each_pack<kCount>(g, output, [&](int64_t offset, bool inside, int i, int band) {
       float values[8];
 #pragma unroll
       for (int j = 0; j < 8; ++j) values[j] = value(i, band, j);
-      Pack<8>::round(values).store(out + offset);
+      ptx::store_if(inside, out + offset, Pack<8>::round(values).items);
     });
   }
 
   template <int kLayers>
   __device__ void finish(const Product<kLayers>& p, const Work& w, int output) {
     const Geometry& g = p.g;
+    if constexpr (!T::kManyRegisters) {
+      add_biases();
+      if (has_residual) each_sum([&](int i, int band, int j) { at(i, band, j) += residuals[band][i][j]; });
+    }
     if (g.splits > 1) {
       float* const part = p.partial_sums + int64_t{w.split} * g.images * g.height * g.width * g.outputs;
-      each<kBands>(g, output, [&](int64_t offset, int i, int band) {
+      each_pack<kBands>(g, output, [&](int64_t offset, bool inside, int i, int band) {
+        if (!inside) return;
         float4* const to = reinterpret_cast<float4*>(part + offset);
         to[0] = {at(i, band, 0), at(i, band, 1), at(i, band, 2), at(i, band, 3)};
         to[1] = {at(i, band, 4), at(i, band, 5), at(i, band, 6), at(i, band, 7)};
@@ -253,7 +254,7 @@ struct Sums {
           return at(i, band, j) * gelu(at(i, band + kBands / 2, j));
         });
       }
-    } else if constexpr (!T::kManyRegisters) {
+    } else if constexpr (T::kCanActivate) {
       if (g.activation == kGelu) {
         store<kBands>(p.out, g, output, [&](int i, int band, int j) { return gelu(at(i, band, j)); });
       } else {
@@ -267,14 +268,12 @@ struct Sums {
 template <class T, int kLayers>
 __device__ void multiply_stages(const Product<kLayers>& p, Ring<T> ring, int warpgroup) {
   const Geometry& g = p.g;
-  const bool paired = g.pair > 1;
   const int lane = threadIdx.x % 32;
   const int first_slice = T::kTurns ? 0 : warpgroup * T::kSlices;
   const auto release = [&](uint32_t barrier) {
-    if (lane < g.pair) paired ? ptx::arrive_in_block(barrier, lane) : ptx::arrive(barrier);
+    if (lane == 0) ptx::arrive(barrier);
   };
-  const int step_between = gridDim.x >> paired;
-  for (int turn = 0, index = blockIdx.x >> paired; index < work_count(g); ++turn, index += step_between) {
+  for (int turn = 0, index = blockIdx.x; index < g.work_count; ++turn, index += gridDim.x) {
     const Work w = work_at<T>(p, index);
     if (T::kTurns && turn % 2 != warpgroup) {
       ring.skip(w.last_step - w.first_step);
@@ -283,7 +282,10 @@ __device__ void multiply_stages(const Product<kLayers>& p, Ring<T> ring, int war
     const int output = w.output + lane % 4 * 8;
     Sums<T> sums;
     sums.locate(g, w, first_slice * 64 + threadIdx.x % 128 / 32 * 16 + lane / 4);
-    if (turn < 2) await_inputs();
+    if (turn < 2) {
+      if (p.biases[w.layer] && output < g.outputs) prefetch_to_l2(p.biases[w.layer] + (output - w.layer_start));
+      await_inputs();
+    }
     sums.start(p, w, output);
 #pragma unroll
     for (auto& slice : sums.slices) ptx::pin(slice);
@@ -312,7 +314,7 @@ __device__ void multiply_stages(const Product<kLayers>& p, Ring<T> ring, int war
       in_use = ring.empty();
       ring.advance();
     } while (--steps);
-    if (T::kTurns && index + step_between < work_count(g)) ptx::give_turn(2 - warpgroup);
+    if (T::kTurns && index + gridDim.x < g.work_count) ptx::give_turn(2 - warpgroup);
     ptx::await_products<0>();
 #pragma unroll
     for (auto& slice : sums.slices) ptx::pin(slice);
@@ -322,31 +324,42 @@ __device__ void multiply_stages(const Product<kLayers>& p, Ring<T> ring, int war
 }
 
 template <class T, int kLayers>
-__global__ void __launch_bounds__(kProductThreads, 1) product_kernel(const __grid_constant__ Product<kLayers> p) {
+__global__ void __launch_bounds__(SPATIAL_LEAN && !T::kManyRegisters ? 512 : kProductThreads, 1) product_kernel(const __grid_constant__ Product<kLayers> p) {
   extern __shared__ uint8_t shared[];
   // The swizzle repeats every 1024 bytes.
   const Ring<T> ring = {(static_cast<uint32_t>(__cvta_generic_to_shared(shared)) + 1023) & ~1023u};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const bool paired = p.g.pair > 1;
-  if (threadIdx.x < T::kStages) {
-    const Ring<T> mine = {ring.base, static_cast<int>(threadIdx.x)};
-    ptx::init_barrier(mine.full(), 1);
-    ptx::init_barrier(mine.empty(), (T::kTurns ? 4 : 8) * p.g.pair);
+  if (warp == 8 && ptx::elect_one()) ptx::prefetch_map(&p.x);
+  if (warp == 9 && ptx::elect_one()) ptx::prefetch_map(&p.weights[0]);
+  if (warp == 0 && ptx::elect_one()) {
+#pragma unroll
+    for (int stage = 0; stage < T::kStages; ++stage) {
+      const Ring<T> at = {ring.base, stage};
+      ptx::init_barrier(at.full(), 2);
+      ptx::init_barrier(at.empty(), T::kTurns ? 4 : 8);
+    }
     ptx::publish_barriers();
   }
-  paired ? ptx::sync_cluster() : __syncthreads();
+  __syncthreads();
 
-  // A paired block stays until its partner has stopped signalling its barriers.
   if (warp >= 8) {
     if constexpr (T::kManyRegisters) ptx::shrink_registers<56>();
-    if (warp == 8 && ptx::elect_one()) copy_stages<T>(p, ring);
-    __syncwarp();
-    if (paired) ptx::sync_cluster();
+    else if constexpr (SPATIAL_LEAN && T::kN >= 128) ptx::shrink_registers<40>();
+    if (warp == 8 && ptx::elect_one()) copy_stages<T, false>(p, ring);
+    if (warp == 9 && ptx::elect_one()) copy_stages<T, true>(p, ring);
   } else {
     if constexpr (T::kManyRegisters) ptx::grow_registers<224>();
+    else if constexpr (SPATIAL_LEAN && T::kN >= 128) ptx::grow_registers<168>();
     multiply_stages<T>(p, ring, warp / 4);
-    if (paired) ptx::sync_cluster();
   }
 }
 
+template <class T, int kLayers>
+ProductKernel<kLayers> kernel_for() {
+  return product_kernel<T, kLayers>;
+}
+
 }  // namespace spatial
+
+#define SPATIAL_INSTANTIATE(layers, ...) \
+  template spatial::ProductKernel<spatial::layers> spatial::kernel_for<spatial::Tile<__VA_ARGS__>, spatial::layers>()

@@ -12,17 +12,11 @@ __device__ inline void init_barrier(uint32_t barrier, int arrivals) {
 }
 
 __device__ inline void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 __device__ inline void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-__device__ inline void arrive_in_block(uint32_t barrier, int rank) {
-  asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(rank) : "memory");
 }
 
 __device__ inline void arrive_expecting(uint32_t barrier, int bytes) {
@@ -33,10 +27,6 @@ __device__ inline void wait(uint32_t barrier, int parity) {
   asm volatile(
       "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
       "@!done bra again; }" ::"r"(barrier), "r"(parity) : "memory");
-}
-
-__device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 // Named barriers between two warpgroups.
@@ -67,25 +57,22 @@ __device__ inline void copy_pixels(uint32_t to, const CUtensorMap* map, uint32_t
       "r"(y), "r"(image) : "memory");
 }
 
-// Weight rows come in bands of 32. With `to_pair`, both blocks of the cluster receive them.
-__device__ inline void copy_weights(uint32_t to, const CUtensorMap* map, uint32_t barrier, int k,
-                                    int band, bool to_pair) {
-  if (to_pair) {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%0], [%1, {%3, %4, %4, %4, %5}], [%2], %6;" ::"r"(to), "l"(map), "r"(barrier), "r"(k), "r"(0),
-        "r"(band), "h"(uint16_t{3}) : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%3, %4, %4, %4, %5}], [%2];" ::"r"(to), "l"(map), "r"(barrier), "r"(k), "r"(0),
-        "r"(band) : "memory");
-  }
+// Weight rows come in bands of 32.
+__device__ inline void copy_weights(uint32_t to, const CUtensorMap* map, uint32_t barrier, int k, int band) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %4, %4, %5}], [%2];" ::"r"(to), "l"(map), "r"(barrier), "r"(k), "r"(0),
+      "r"(band) : "memory");
 }
 
 __device__ inline void prefetch_weights(const CUtensorMap* map, int k, int band) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %2, %2, %3}];" ::"l"(map), "r"(k),
                "r"(0), "r"(band) : "memory");
+}
+
+__device__ inline void store_if(bool wanted, void* address, const uint32_t (&words)[4]) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{wanted}),
+               "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
 // Describes rows of 128 bytes under the 128-byte swizzle, 1024 bytes to each 8 rows.

@@ -1,0 +1,25 @@
+// The device's side of launches that overlap the end of the kernel before them (programmatic
+// dependent launch). A UNet step is hundreds of kernels of a few microseconds, so the gaps count.
+#pragma once
+
+#include <cstdint>
+
+namespace spatial {
+
+// Every kernel must call this before it reads or writes global memory.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+#if SPATIAL_EARLY
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#else
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+#endif
+}
+
+// Safe before await_inputs(): L2 is coherent, so a later write to the line is still seen.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace spatial
