@@ -199,7 +199,8 @@ class KVCache:
         elif not isinstance(end, (int, torch.SymInt)):
             raise InputError(f"KV cache: end must be an integer or a tensor, not {end!r}.")
         check_fits(end, tokens, self.max_tokens)
-        if held is not None and end - tokens > held:
+        # Not looking at `held` for a prompt keeps it from being compiled for each old length.
+        if end > tokens and held is not None and end - tokens > held:
             raise InputError(
                 f"KV cache layer {layer} holds {held} tokens, so {tokens} more cannot end at "
                 f"{end}. Pass a length (end, or token_idx) of at most {held + tokens}."

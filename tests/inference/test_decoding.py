@@ -265,3 +265,20 @@ def test_a_bad_step_is_refused_and_leaves_the_sequence_whole(device, cause):
     with pytest.raises(InputError, match=cause):
         BAD_STEPS[cause](op, sequence(1, device))
     assert_near(step(op, qkv[:, 3:])[0], expected(op, qkv)[:, 3:])
+
+
+def test_one_dynamic_graph_serves_prompts_of_any_length(cpu):
+    op = decoder(num_kv=2, max_out_tokens=32)
+    op.workspace.allocate_workspace(64, 4, 3, 2, 1)
+    compiled = torch.compile(
+        lambda x, mask, positions: step(op, x, attn_mask=mask, position_ids=positions)[0],
+        fullgraph=True,
+        backend="aot_eager",
+        dynamic=True,
+    )
+    for length in (3, 5, 9):
+        qkv = sequence(length + 1, cpu)
+        with torch.compiler.set_stance("default" if length == 3 else "fail_on_recompile"):
+            first = compiled(qkv[:, :-1].clone(), torch.zeros(2, length), torch.arange(length))
+        last = step(op, qkv[:, -1:])[0]
+        assert_near(torch.cat([first, last], 1), expected(op, qkv))
