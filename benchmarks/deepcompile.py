@@ -123,7 +123,7 @@ def main():
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     count = sum(p.numel() for p in llama(**SMALL, device="meta").parameters())
     print(
-        f"Llama of {count / 1e6:.1f}M parameters, fp32, {options.ranks} ranks, torch {torch.__version__}"
+        f"Llama of {count / 1e6:.1f}M parameters, {options.ranks} ranks, torch {torch.__version__}"
     )
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(rank_main, (options, folder), nprocs=options.ranks)

@@ -40,6 +40,7 @@ WAYS = {"DeepCompile": ours, "FSDP2, CPUOffloadPolicy": peer}
 
 def start(cap):
     dist.init_process_group("cuda:nccl,cpu:gloo", rank=0, world_size=1, store=dist.HashStore())
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
     torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
 
 

@@ -43,7 +43,7 @@ _INDUCTOR = {
     "freezing": False,
 }
 _AUTOGRAD = {
-    # A hit would skip the partitioner, where footprints come from. Inductor's own cache still works.
+    # A hit would skip the partitioner, where footprints come from. Inductor's cache still works.
     "enable_autograd_cache": False,
     "enable_remote_autograd_cache": False,
     "donated_buffer": False,
@@ -74,10 +74,18 @@ class Backend:
             )(module, inputs)
 
 
+def _donate_nothing() -> None:
+    """Left unsaid, autograd takes buffers to be donated, and refuses retain_graph=True."""
+    context = torch._guards.TracingContext.try_get()
+    if context is not None and context.fw_metadata is not None:
+        context.fw_metadata.bw_donated_idxs = []
+
+
 def _compile_with_inductor(module: GraphModule, inputs: Sequence[Any], lowering: _Lowering) -> Any:
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     def inner(graph: GraphModule, example: Sequence[Any], **options: Any) -> Any:
+        _donate_nothing()
         if options.get("is_inference"):
             lowering.inference(graph)
         return compile_fx_inner(graph, example, **options)
@@ -88,6 +96,7 @@ def _compile_with_inductor(module: GraphModule, inputs: Sequence[Any], lowering:
 
 def _boxed(module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
     """Run a graph as it is, with each input freed after its last use."""
+    _donate_nothing()
     module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
     module.recompile()
     run = functools.partial(module.forward)

@@ -213,7 +213,7 @@ def _blank_optimizer_state(
             f"{type(optimizer).__name__} has {[len(group) for group in names]}, or other ones.\n"
             "  Nothing was loaded. Build the optimizer as it was when it was saved."
         )
-    # Under a budget, state starts off the device. The next step brings in what the plan has room for.
+    # Under a budget, state starts off the device. The next step brings in what has room.
     offload = engine.planner.strict and can_step_in_chunks(optimizer)
     entries: dict[str, Any] = {}
     states: dict[Tensor, dict[str, Any]] = {}

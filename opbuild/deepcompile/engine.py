@@ -9,25 +9,21 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from opbuild.deepcompile import directory, graph_ops, ladder, runtime
+from opbuild.deepcompile import calls, directory, graph_ops, ladder, runtime
 from opbuild.deepcompile.errors import BudgetError
 from opbuild.deepcompile.footprint import Footprint
 from opbuild.deepcompile.gradients import mark_gradients
+from opbuild.deepcompile.meter import Meter
 from opbuild.deepcompile.optimizer_state import OptimizerStates
 from opbuild.deepcompile.params import Param
 from opbuild.deepcompile.peers import Peers
 from opbuild.deepcompile.planner import Planner
 from opbuild.deepcompile.settings import Settings
 from opbuild.deepcompile.timeline import Choice, ParamSizes, Run, Workload
-from opbuild.errors import OpBuildError, UnsupportedError
+from opbuild.errors import UnsupportedError
 
 dc = torch.ops.dc
-
-_LIBRARY_WORKSPACES = 72 << 20  # BLAS allocates these at its first call in each thread
-_DEFAULT_SHARE = 0.7  # of the free memory, when no budget is given
-_RECOMPILES = 64  # beyond dynamo's limit a frame runs eagerly, perhaps on one rank only
 
 
 class Engine:
@@ -48,19 +44,18 @@ class Engine:
 
         self.states = OptimizerStates(self)
         self.choice = Choice()
-        self.accumulates = self.defers = False  # what the training loop has been seen to do
+        self.defers = self.holds_outputs = False  # what the training loop has been seen to do
+        self._outputs_are_held: Callable[[], bool] = lambda: False
+        self._boundary = True
         self._level = 0
         self._syncing = True
         self._in_forward = self._in_backward = self._stale = False
         self._trainable = [param.shard.requires_grad for param in params]
-        self._measures = settings.device.type != "cpu" and settings.accelerator.supports(
-            "memory_counters"
-        )
+        self._meter = Meter(settings)
         copies = 2 if peers.backend == "gloo" else 1
         work = Workload(self._sizes(), (), peers.world, settings.bucket_bytes, copies)
-        self.planner = Planner(
-            work, settings.budget or self._spare_memory(), settings.budget is not None
-        )
+        budget = settings.budget or self._meter.default_budget(peers.world)
+        self.planner = Planner(work, budget, strict=settings.budget is not None)
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(
@@ -79,26 +74,14 @@ class Engine:
             sizes.append(ParamSizes(shard, weight, shard * self.peers.world * trains, state))
         return tuple(sizes)
 
-    def _spare_memory(self) -> int:
-        free = self.settings.accelerator.available_memory()
-        if self.settings.device.type == "cpu":
-            free //= self.peers.world  # the ranks may all be on this host
-        held = self.settings.accelerator.memory_allocated() if self._measures else 0
-        return held + int(_DEFAULT_SHARE * free)
-
-    def _measure(self, activations: int = 0) -> None:
-        """Tell the planner of the device memory that is not ours."""
-        counters = self.handle.counters(self.id)
-        self.accumulates |= counters.live_grad_bytes > 0 and torch.is_grad_enabled()
-        if self._measures:
-            ours = (
-                counters.live_weight_bytes + counters.live_staged_bytes + counters.live_grad_bytes
-            )
-            ours += (
-                sum(size.shard for size in self.planner.work.params) + self.states.resident_bytes
-            )
-            other = self.settings.accelerator.memory_allocated() - ours - activations
-            self.planner.update(other=other + (0 if self.planner.known else _LIBRARY_WORKSPACES))
+    def _unaccounted(self) -> int:
+        """The device memory that neither the runtime nor the optimizer holds."""
+        if not self._meter.works:
+            return 0
+        live = self.handle.counters(self.id)
+        ours = live.live_weight_bytes + live.live_staged_bytes + live.live_grad_bytes
+        ours += sum(size.shard for size in self.planner.work.params) + self.states.resident_bytes
+        return self._meter.allocated() - ours
 
     def resize(self) -> None:
         """Plan again after parameters were frozen or thawed, or their optimizer state was seen."""
@@ -148,60 +131,30 @@ class Engine:
     # Forward
 
     def forward(self, compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args, kwargs = (
-            tree_map_only(Tensor, self._place, (args, kwargs))
-            if self._needs_placing(args, kwargs)
-            else (args, kwargs)
-        )
+        args, kwargs = calls.place_inputs((args, kwargs), self.settings)
         if self._in_forward or self._backward_is_running():
-            return compiled(*args, **kwargs)
+            return calls.call_compiled(compiled, args, kwargs)
         self._start_forward()
         outer, graph_ops.running.engine = graph_ops.running.engine, self
         self._in_forward = True
-        config = torch._dynamo.config
-        limit, config.recompile_limit = (
-            config.recompile_limit,
-            max(config.recompile_limit, _RECOMPILES),
-        )
         try:
-            result = compiled(*args, **kwargs)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
-            if isinstance(error.inner_exception, OpBuildError):
-                raise error.inner_exception from None
-            raise
+            result = calls.call_compiled(compiled, args, kwargs)
         finally:
             self._in_forward, graph_ops.running.engine = False, outer
-            config.recompile_limit = limit
         self.handle.end_forward(self.id)
-        self.planner.finish()
-        if self._measures and self.planner.work.eager and torch.is_grad_enabled():
-            self._measure(self.planner.saved_bytes(self.choice))
+        self.planner.finish(self._unaccounted, self.choice)
         self.agree("the end of the forward pass")
+        self._outputs_are_held = calls.watch_outputs(result)
         return result
 
-    def _needs_placing(self, args: Any, kwargs: Any) -> bool:
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        return any(
-            isinstance(leaf, Tensor) and self._target(leaf) != (leaf.device, leaf.dtype)
-            for leaf in leaves
-        )
-
-    def _target(self, tensor: Tensor) -> tuple[torch.device, torch.dtype]:
-        compute = self.settings.compute_dtype
-        return (
-            self.settings.device,
-            compute if compute and tensor.is_floating_point() else tensor.dtype,
-        )
-
-    def _place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(*self._target(tensor))
-
     def _start_forward(self) -> None:
-        self.planner.start(training=torch.is_grad_enabled())
+        training = torch.is_grad_enabled()
+        self.planner.start(training)
         if self._trainable != [param.shard.requires_grad for param in self.params]:
             self.resize()
         self._stale = self.handle.start_forward(self.id)
-        self._measure()
+        accumulates = training and self.handle.counters(self.id).live_grad_bytes > 0
+        self.planner.update(other=self._unaccounted(), accumulates=accumulates)
 
     def enter_forward(
         self, footprint: Footprint, params: Mapping[int, int], values: tuple[int, ...]
@@ -250,6 +203,7 @@ class Engine:
         unwanted = [] if torch.autograd._is_checkpoint_valid() else self._unwanted_gradients()
         boundary = runtime.begin_backward(self.id, self._syncing)
         self.defers |= not boundary
+        self.holds_outputs |= self._outputs_are_held()
         self.handle.set_muted(unwanted)
         self._in_backward, self._boundary = True, boundary
         torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
@@ -281,7 +235,6 @@ class Engine:
         dc.reduce_grad(grad, self.params[index].shard)
 
     def _end_backward(self) -> None:
-        runtime.forget_prologue()
         self.agree(f"the end of a {self._backward_phase()} pass", self._staged_bytes())
         self.handle.end_backward(self.id)
         self._in_backward = False

@@ -21,6 +21,6 @@ class BudgetError(InputError):
         return (
             f"memory_budget={format_bytes(self.budget)} cannot be met, even with optimizer state "
             "and activations offloaded.\n"
-            f"  The least that can is {format_bytes(self.least)} ({self.least} bytes) on each rank.\n"
-            "  Raise the budget, or use more ranks, smaller micro-batches or compute_dtype=torch.bfloat16."
+            f"  The least that can is {format_bytes(self.least)} ({self.least} bytes) a rank.\n"
+            "  Raise the budget, or use more ranks, smaller micro-batches or bf16 compute."
         )

@@ -62,7 +62,7 @@ class Footprint:
     sizes: list[sympy.Expr] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     offloadable: list[Buffer] = field(default_factory=list)
-    outputs: list[int] = field(default_factory=list)
+    outputs: list[Buffer] = field(default_factory=list)  # also among `buffers`
     loss_inputs: list[int] = field(default_factory=list)  # fp32 sizes of outputs, if none is a loss
     gathers: list[Gather] = field(default_factory=list)
     gradients: list[Gradient] = field(default_factory=list)
@@ -167,8 +167,8 @@ def measure(
     returned = [node for node in results[:outputs] if isinstance(node, Node)]
     for base in dict.fromkeys(map(base_of, returned)):
         if base in made and base.op != "placeholder":
-            ends[base] = final
-            footprint.outputs.append(measurer.size(made[base].value))
+            size = measurer.size(made[base].value)
+            footprint.outputs.append(Buffer(base.name, size, made[base].start, ends[base]))
     floats = [v for v in (node.meta.get("val") for node in returned) if _is_float(v)]
     if backward and all(value.dim() for value in floats):
         footprint.loss_inputs = [measurer.size(value, element=4) for value in floats]

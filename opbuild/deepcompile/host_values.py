@@ -18,7 +18,7 @@ Device = torch.device | str
 
 
 def materialize_fake(v: Any, device: Device | None = None) -> Any:
-    """Replace nested fake tensors with real ones of the same layout: random floats, zero integers."""
+    """Make nested fake tensors real, in the same layout: random floats, zero integers."""
 
     def real(value: Any) -> Any:
         if isinstance(value, torch.SymInt):

@@ -13,6 +13,7 @@ Ranks agree on a plan by taking the least of their integers. From the top, with 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from opbuild.deepcompile.timeline import Choice, Workload, simulate
 
@@ -40,22 +41,29 @@ def choice_at(level: int, params: int) -> Choice:
     )
 
 
-def needs(work: Workload, level: int) -> int:
+def _needs(work: Workload, level: int) -> int:
     """The smallest budget that this level fits."""
-    return math.ceil(_MARGIN * max(simulate(work, choice_at(level, len(work.params))).total))
+    choice = choice_at(level, len(work.params))
+    if choice.deferred:
+        work = replace(work, accumulates=True)
+    return math.ceil(_MARGIN * max(simulate(work, choice).total))
 
 
 def bottom(work: Workload) -> int:
     return -len(work.params) - sum(len(run.footprint.offloadable) for run in work.runs)
 
 
-def highest_fitting(work: Workload, budget: int, low: int, high: int) -> int | None:
-    """The best level from `low` to `high` within the budget, or None."""
-    if needs(work, high) <= budget:
+def least_budget(work: Workload) -> int:
+    """Enough for gradient accumulation too, so that it cannot turn out short during training."""
+    return _needs(replace(work, accumulates=True), bottom(work))
+
+
+def highest_fitting(work: Workload, budget: int, low: int) -> int:
+    """The best level within the budget, or `low` if none above it fits."""
+    high = top(len(work.params))
+    if _needs(work, high) <= budget:
         return high
-    if needs(work, low) > budget:
-        return None
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if needs(work, middle) <= budget else (low, middle)
+        low, high = (middle, high) if _needs(work, middle) <= budget else (low, middle)
     return low

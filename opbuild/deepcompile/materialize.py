@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -100,7 +101,7 @@ class _Initialiser:
         self._build([module])
 
     def _adjusts_children(self, module: nn.Module) -> bool:
-        """Try a module's initialiser while its children are meta, and see whether it writes to them."""
+        """Try a module's initialiser while its children are meta, to see if it writes to them."""
         below = [t for child in module.children() for t in child.parameters() if t.is_meta]
         if not below or not all(tensor.is_meta for tensor in module.parameters()):
             return False
@@ -138,13 +139,11 @@ class _Initialiser:
                 table[name] = tensor
 
     def _blank(self, like: Tensor) -> Tensor:
-        blank = torch.full_like(
-            like, float("nan") if like.is_floating_point() else 0, device=self.device
-        )
+        blank = torch.full_like(like, _unwritten(like.dtype), device=self.device)
         return nn.Parameter(blank, like.requires_grad) if isinstance(like, nn.Parameter) else blank
 
     def _keep(self, name: str, original: Tensor, value: Tensor) -> None:
-        if value.is_meta or (value.is_floating_point() and bool(value.isnan().any())):
+        if value.is_meta or _is_unwritten(value):
             raise InputError(
                 f"'{name}' is on the meta device, and nothing gave it values.\n"
                 "  Give its module a reset_parameters(), or pass shard(init=...), which is called "
@@ -161,3 +160,18 @@ def _children_first(root: nn.Module) -> list[nn.Module]:
     found: dict[nn.Module, None] = {}
     root.apply(lambda module: found.setdefault(module))
     return list(found)
+
+
+def _unwritten(dtype: torch.dtype) -> float:
+    """A value that no initialiser leaves behind."""
+    if dtype is torch.bool:
+        return False
+    return math.nan if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).max
+
+
+def _is_unwritten(value: Tensor) -> bool:
+    if value.dtype.is_floating_point or value.dtype.is_complex:
+        return bool(value.isnan().any())
+    return (
+        value.numel() > 0 and value._version == 0 and bool((value == _unwritten(value.dtype)).all())
+    )

@@ -51,7 +51,7 @@ class OptimizerStates:
             yield from elementwise_state(optimizer, self._engine.params[index].shard)
 
     def offload_first(self, count: int) -> None:
-        """Move out the state of the first parameters. Others come back when they are next stepped."""
+        """Move out the state of the first parameters. Others come back at their next step."""
         for index in range(count):
             for state, key in self._entries(index):
                 if not is_offloaded(value := state[key]):

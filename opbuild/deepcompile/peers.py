@@ -68,7 +68,7 @@ class Peers:
             ) from error
 
     def agree(self, what: str, detail: object = None, least_of: Sequence[int] = ()) -> list[int]:
-        """Raise unless all ranks pass the same `what` and `detail`. Returns each number's minimum."""
+        """Raise unless all ranks pass the same `what` and `detail`. Gives each number's least."""
         if self._control is None:
             return list(least_of)
         digest = hashlib.blake2b(repr((what, detail)).encode(), digest_size=7).digest()

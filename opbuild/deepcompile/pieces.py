@@ -21,7 +21,7 @@ Shape = tuple[int, ...]
 
 
 def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
-    """The offsets and sizes of boxes that cover, in order, elements `start` to `stop` of a shape."""
+    """Offsets and sizes of the boxes that cover a shape's elements `start` to `stop`, in order."""
     if start >= stop:
         return
     if not shape:

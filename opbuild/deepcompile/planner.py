@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from opbuild.deepcompile import ladder
@@ -44,13 +45,6 @@ class Planner:
         """How many activations earlier graphs of this pass could offload."""
         return sum(len(run.footprint.offloadable) for run in self._runs[:-1])
 
-    def saved_bytes(self, choice: Choice) -> int:
-        """What the estimate expects to be held for the backward pass when the forward one ends."""
-        timeline = simulate(self.work, choice)
-        row = max(0, timeline.rows.index(("loss", "loss")) - 1)
-        eager = self.work.eager - choice.kept
-        return timeline.activations[row] + sum(self.work.params[i].weight for i in eager)
-
     def enter(self, run: Run) -> None:
         position = len(self._runs)
         self._runs.append(run)
@@ -59,7 +53,7 @@ class Planner:
         elif position < len(self.work.runs) and self.work.runs[position].covers(run):
             self._runs[-1] = self.work.runs[position]
         elif self._is_whole_pass(run):
-            self._record()
+            self._record(self._as_run())
         else:
             self._explore()
 
@@ -68,18 +62,38 @@ class Planner:
         if self._training and index not in self.work.eager:
             self._explore()
 
-    def finish(self) -> None:
-        if self._training and (self._exploring or not self.known):
-            self._record()
-
-    def update(self, *, other: int = 0, params: tuple[ParamSizes, ...] | None = None) -> None:
-        """Plan again if the device holds more than expected, or the parameters' needs changed."""
-        grown = other > self.work.other + (self.budget // 500 if self.known else 0)
-        if not grown and params in (None, self.work.params):
+    def finish(self, unaccounted: Callable[[], int], choice: Choice) -> None:
+        """End a forward pass that ran under `choice`."""
+        if not self._training:
             return
+        new = self._exploring or not self.known
+        work = self._as_run() if new else self.work
+        # What eager code saves for the backward pass is in no graph, so it has to be measured.
+        other = unaccounted() if work.eager else 0
+        other -= _saved_bytes(work, choice) if other else 0
+        if new:
+            self._record(replace(work, other=max(work.other, other)))
+        else:
+            self.update(other=other)
+
+    def update(
+        self,
+        *,
+        other: int = 0,
+        accumulates: bool = False,
+        params: tuple[ParamSizes, ...] | None = None,
+    ) -> None:
+        """Plan again if the device holds more than expected, or the parameters' needs changed."""
+        work = self.work
+        grown = other > work.other + (self.budget // 500 if self.known else 0)
         self.work = replace(
-            self.work, other=max(other, self.work.other), params=params or self.work.params
+            work,
+            other=other if grown else work.other,
+            accumulates=accumulates or work.accumulates,
+            params=params or work.params,
         )
+        if self.work == work:
+            return
         self._evaluated.clear()
         if not self.known or self._exploring or self.proposal.least:
             return
@@ -103,8 +117,10 @@ class Planner:
         self._exploring = True
         self.proposal = Proposal(ladder.FRUGAL if self.strict else 0)
 
-    def _record(self) -> None:
-        work = replace(self.work, runs=tuple(self._runs), eager=self.work.eager | self._eager)
+    def _as_run(self) -> Workload:
+        return replace(self.work, runs=tuple(self._runs), eager=self.work.eager | self._eager)
+
+    def _record(self, work: Workload) -> None:
         self._exploring = False
         self.proposal = self._solve(work)
         if not self.proposal.least:
@@ -130,7 +146,13 @@ class Planner:
 
     def _solve(self, work: Workload) -> Proposal:
         low = ladder.bottom(work) if self.strict else 0
-        level = ladder.highest_fitting(work, self.budget, low, ladder.top(len(work.params)))
-        if level is not None:
-            return Proposal(level)
-        return Proposal(low, ladder.needs(work, low) if self.strict else 0)
+        if self.strict and (least := ladder.least_budget(work)) > self.budget:
+            return Proposal(low, least)
+        return Proposal(ladder.highest_fitting(work, self.budget, low))
+
+
+def _saved_bytes(work: Workload, choice: Choice) -> int:
+    """What the estimate expects to be held for the backward pass when the forward one ends."""
+    timeline = simulate(work, choice)
+    row = max(0, timeline.rows.index(("loss", "loss")) - 1)
+    return timeline.activations[row] + sum(work.params[i].weight for i in work.eager - choice.kept)

@@ -20,7 +20,7 @@ def _report_memory(label: str) -> None:
 
 
 def add_mem_profile_nodes(graph: Graph, prefix: str) -> None:
-    """Make the graph log, on rank 0, the memory allocated after each node and its peak within it."""
+    """Make the graph log, on rank 0, the memory allocated after each node and its peak."""
     for node in list(graph.nodes):
         if node.op not in ("placeholder", "output") and node.target is not _report_memory:
             with graph.inserting_after(node):

@@ -73,20 +73,21 @@ class Plan:
 
         top = max(self.timeline, key=lambda row: row.total)
         parts = ", ".join(f"{kind} {format_bytes(getattr(top, kind))}" for kind in _KINDS)
-        moved = self.moved
+        moved, size = self.moved, format_bytes
+        prefetched = sum(gather.prefetched for gather in self.gathers)
         lines = {
-            "budget": f"{format_bytes(self.budget)} (the least is {format_bytes(self.least_budget)})",
-            "estimated peak": f"{format_bytes(self.peak)} at {top.phase} {top.node}: {parts}",
-            "gather buckets": f"{len(self.gathers)}, {sum(g.prefetched for g in self.gathers)} prefetched",
+            "budget": f"{size(self.budget)} (the least is {size(self.least_budget)})",
+            "estimated peak": f"{size(self.peak)} at {top.phase} {top.node}: {parts}",
+            "gather buckets": f"{len(self.gathers)}, {prefetched} prefetched",
             "weights read eagerly": some(self.eager),
             "weights kept": some(self.kept),
             "gradients deferred": some(self.deferred),
             "states offloaded": some(self.offloaded_states),
             "activations offloaded": some(self.offloaded_activations),
-            "gathered so far": f"{format_bytes(moved.gathered_bytes)} in {moved.gathers} collectives",
-            "reduced so far": f"{format_bytes(moved.reduced_bytes)} in {moved.reductions} collectives",
-            "to and from the host": f"{format_bytes(moved.activation_bytes)} of activations, "
-            f"{format_bytes(moved.optimizer_bytes)} of optimizer state",
+            "gathered so far": f"{size(moved.gathered_bytes)} in {moved.gathers} collectives",
+            "reduced so far": f"{size(moved.reduced_bytes)} in {moved.reductions} collectives",
+            "to and from the host": f"{size(moved.activation_bytes)} of activations, "
+            f"{size(moved.optimizer_bytes)} of optimizer state",
         }
         return "\n".join(f"{label:<22}{text}" for label, text in lines.items())
 
@@ -139,7 +140,7 @@ def get_plan(model: nn.Module) -> Plan:
     work, names = planner.work, [param.name for param in engine.params]
     sizes = work.params
     as_run = choice if engine.defers else replace(choice, deferred=frozenset())
-    line = simulate(replace(work, accumulates=engine.accumulates), as_run)
+    line = simulate(replace(work, holds_outputs=engine.holds_outputs), as_run)
     columns = (line.state, line.weights, line.gradients, line.activations, line.total)
     activations = [
         (f"{number}:{buffer.name}", run.sizes[buffer.size])
@@ -150,7 +151,7 @@ def get_plan(model: nn.Module) -> Plan:
     return Plan(
         budget=planner.budget,
         peak=max(line.total),
-        least_budget=ladder.needs(work, ladder.bottom(work)),
+        least_budget=ladder.least_budget(work),
         gathers=tuple(_gathers(work, names, choice.prefetch)),
         eager={names[i]: sizes[i].weight for i in sorted(work.eager)},
         kept={names[i]: sizes[i].weight for i in sorted(choice.kept)},

@@ -6,6 +6,7 @@ import functools
 import logging
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,7 +23,17 @@ if TYPE_CHECKING:
 logger = logging.getLogger("opbuild.deepcompile")
 
 _pre_backward_hooks: OrderedDict[int, Callable[[], object]] = OrderedDict()
-_announced: list[bool] = []
+
+
+@dataclass
+class _Announcement:
+    """What the user's own call of the prologue said, and the backward pass that took it up."""
+
+    boundary: bool | None = None
+    task: int | None = None
+
+
+_announced = _Announcement()
 
 
 def is_deepcompile_supported() -> bool:
@@ -80,18 +91,15 @@ def deepcompile_backward_prologue(is_gradient_accumulation_boundary: bool) -> No
     """
     _run_hooks()
     get_deepcompile_handle().start_backward(is_gradient_accumulation_boundary)
-    _announced[:] = [is_gradient_accumulation_boundary]
+    _announced.boundary, _announced.task = is_gradient_accumulation_boundary, None
 
 
 def begin_backward(model: int, boundary: bool) -> bool:
     """The prologue for one model, unless the user ran it. Returns the boundary in force."""
-    if _announced:
-        boundary = _announced[0]
+    task = torch._C._current_graph_task_id()
+    if _announced.boundary is not None and _announced.task in (None, task):
+        boundary, _announced.task = _announced.boundary, task
     else:
         _run_hooks()
     get_deepcompile_handle().start_backward(boundary, model)
     return boundary
-
-
-def forget_prologue() -> None:
-    _announced.clear()

@@ -70,7 +70,8 @@ class Workload:
     copies_in_flight: int  # 2 where a collective works on a copy of its buffers
     eager: frozenset[int] = frozenset()  # read outside any graph, so saved whole by autograd
     other: int = 0  # whatever else is on the device
-    accumulates: bool = True  # gradients exist when a micro-batch starts
+    accumulates: bool = False  # gradients exist when a micro-batch starts
+    holds_outputs: bool = True  # the caller keeps more than the loss through the backward pass
     trains: bool = True
 
 
@@ -169,17 +170,20 @@ def _add_activations(
 ) -> None:
     to_offload = choice.offloaded_activations
     for run, place in zip(work.runs, places, strict=True):
-        footprint, sizes = run.footprint, run.sizes
+        footprint, sizes, is_last = run.footprint, run.sizes, place is places[-1]
         for buffer in (*footprint.buffers, *footprint.offloadable):
             column.hold(sizes[buffer.size], place[buffer.start], place[buffer.end])
         for buffer in footprint.offloadable[: max(0, to_offload)]:
             if buffer.away and buffer.away[0] <= buffer.away[1]:
                 column.hold(-sizes[buffer.size], place[buffer.away[0]], place[buffer.away[1]])
         to_offload -= len(footprint.offloadable)
+        # Another graph may save an output. After the last graph, it is up to the caller.
+        if work.holds_outputs or not is_last:
+            for buffer in footprint.outputs:
+                end = -2 if is_last else place[-1]
+                column.hold(sizes[buffer.size], place[buffer.end] + 1, end)
     if work.runs:
         last = work.runs[-1]
-        # The caller holds the outputs through the optimizer's step.
-        column.hold(sum(last.sizes[i] for i in last.footprint.outputs), places[-1][-1] + 1)
         largest = max((last.sizes[i] for i in last.footprint.loss_inputs), default=0)
         column.hold(_LOSS_COPIES * largest, loss_row, loss_row)
 

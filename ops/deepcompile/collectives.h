@@ -2,12 +2,15 @@
 // serves every back end. They run on the back end's own stream; `wait` makes ours follow it.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
+
 #include "registry.h"
 
 namespace opbuild::dc {
 
 inline c10::IValue call_collective(const char* name, torch::jit::Stack stack) {
   try {
+    at::AutoDispatchBelowADInplaceOrView plain;  // their autograd kernels are written in Python
     c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(&stack);
   } catch (const c10::OutOfMemoryError&) {
     throw;

@@ -11,8 +11,10 @@ namespace opbuild::dc {
 
 inline void finish_reductions(Model& model) {
   const double share = 1.0 / static_cast<double>(model.world);
-  for (Reduction& reduction : std::exchange(model.reducing, {})) {
-    wait(model, reduction.received);
+  std::vector<Reduction> reductions = std::exchange(model.reducing, {});
+  // All waits come first: on gloo, each wait writes every output of its collective again.
+  for (Reduction& reduction : reductions) wait(model, reduction.received);
+  for (Reduction& reduction : reductions) {
     Tensor& grad = reduction.param->shard.mutable_grad();
     if (grad.defined())
       grad.add_(reduction.received, share);

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -26,26 +27,37 @@ class Block(nn.Module):
 class Net(nn.Module):
     """A language model in miniature. No size divides by 2 or by 3 unless `width` does."""
 
-    def __init__(self, width=11, depth=2, tied=False, recompute=None, breaks=False):
+    def __init__(self, width=11, depth=2, tied=False, recompute=None):
         super().__init__()
         self.embed = nn.Embedding(VOCAB, width)
         self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
         self.head = nn.Linear(width, VOCAB, bias=False)
-        self.recompute, self.breaks = recompute, breaks
+        self.recompute = recompute
         if tied:
             self.head.weight = self.embed.weight
             nn.init.normal_(self.head.weight, std=0.3)
 
+    def apply_block(self, block, x):
+        if self.recompute:
+            return checkpoint(block, x, use_reentrant=self.recompute == "reentrant")
+        return block(x)
+
     def forward(self, tokens):
         x = self.embed(tokens)
         for block in self.blocks:
-            if self.recompute:
-                x = checkpoint(block, x, use_reentrant=self.recompute == "reentrant")
-            else:
-                x = block(x)
-            if self.breaks:
-                torch._dynamo.graph_break()
+            x = self.apply_block(block, x)
         return nn.functional.cross_entropy(self.head(x).float().flatten(0, 1), tokens.flatten())
+
+
+class Breaking(Net):
+    """Dynamo gives up on a function with a graph break in a loop, and compiles what it calls."""
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = self.apply_block(block, x)
+            torch._dynamo.graph_break()
+        return nn.functional.cross_entropy(self.head(x).flatten(0, 1), tokens.flatten())
 
 
 class CausalLM(nn.Module):
@@ -85,6 +97,17 @@ def pair(model, group=None, backend="eager", **options):
     plain = copy.deepcopy(model)
     sharded = dc.shard(model, group=group, backend=backend, **options)
     return sharded, plain.to(next(sharded.parameters()).device)
+
+
+def tightest_pair(model, group=None, backend="eager", batch=None):
+    """A pair whose budget is the least for the batch, with whatever else is on the device now."""
+    sharded, plain = pair(model, group, backend, memory_budget=1)
+    with pytest.raises(dc.BudgetError) as caught:
+        sharded(tokens(0) if batch is None else batch)
+    planner = sharded._deepcompile_engine.planner
+    planner.budget = caught.value.least
+    planner.update(accumulates=True)  # or the room for gradients goes to activations
+    return sharded, plain
 
 
 def backward_both(sharded, plain, group, batch=tokens, seed=0):

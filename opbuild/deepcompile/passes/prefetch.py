@@ -11,7 +11,7 @@ from opbuild.deepcompile.passes.editing import PREFETCH, add_call, calls, shards
 
 
 def add_prefetch(graph: Graph) -> None:
-    """Add an early gather for each bucket but the first. The runtime skips it if memory is short."""
+    """Add an early gather for each bucket but the first. The plan can switch them off."""
     op = torch.ops.dc.prefetch_params_fused.default
     for current, following in itertools.pairwise(calls(graph, PREFETCH)):
         early = add_call(current.next, op, shards_of(following), True, None, comm=True)

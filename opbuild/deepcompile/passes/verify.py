@@ -28,7 +28,7 @@ def _require(condition: bool, node: Node, fault: str) -> None:
 
 
 def verify(graph: Graph) -> None:
-    """Every weight is gathered, awaited, read and released in that order; collectives are chained."""
+    """Each weight is gathered, awaited, read and released in turn; collectives are chained."""
     graph.lint()
     order, uses = positions(graph), get_real_uses(graph)
     for node in calls(graph, GATHER, SCATTER):
