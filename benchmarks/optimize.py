@@ -3,10 +3,11 @@
     python benchmarks/optimize.py --json results.json
     python benchmarks/optimize_chart.py results.json docs/optimize.svg
 
-Each model and way has a process of its own. Those that start from empty caches all compile at
-once, which needs about 16 cores and 30 GB of GPU memory (name fewer --models for less); then
-they are timed in turn. torch.compile is "reduce-overhead" with channels-last, and with fused QKV
-for SDXL. The peers run with cudnn.benchmark; ours has torch's defaults.
+Each model and way has a process of its own. From empty caches, torch.compile works on all the
+models at once while opbuild takes them one by one, which needs about 16 cores and 30 GB of GPU
+memory (name fewer --models for less). Then they are timed in turn. torch.compile is
+"reduce-overhead" with channels-last, and with fused QKV for SDXL. The peers run with
+cudnn.benchmark; opbuild has torch's defaults.
 """
 
 import argparse
@@ -247,13 +248,15 @@ def main():
     parser.add_argument("--json", help="also write the figures to this file")
     options = parser.parse_args()
     compiled = [] if options.no_compile else options.models
-    cold = [(name, "opbuild") for name in options.models] + [(n, "torch.compile") for n in compiled]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         results = Run(options.models, caches, options.tiny)
-        for name, way in cold:
-            results.begin_cold(name, way)
-        for name, way in cold:
-            results.await_cold(name, way)
+        for name in compiled:
+            results.begin_cold(name, "torch.compile")
+        for name in options.models:
+            results.begin_cold(name, "opbuild")
+            results.await_cold(name, "opbuild")
+        for name in compiled:
+            results.await_cold(name, "torch.compile")
         for name in options.models:
             results.find_reference(name)
             if name in compiled:

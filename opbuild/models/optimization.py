@@ -11,6 +11,7 @@ import torch
 from opbuild.discovery import get_accelerator
 from opbuild.errors import InputError
 from opbuild.models.fused import fuse, fusion_of
+from opbuild.models.fused.ops import build_in_parallel
 from opbuild.models.graphs.known import ModelRunner, OwnerCall, is_a
 from opbuild.models.graphs.scan import RUNNER_SLOT
 from opbuild.models.report import Report
@@ -36,14 +37,15 @@ def optimize(x: _Target) -> _Target:
     It changes `x` in place and returns it. Classes, state-dict keys and saved files stay as they
     were, and what it does not recognise stays stock: `optimization_report` says what and why.
     """
-    found = False
+    found = []
     for path, component in _components(x, "optimize"):
         for name, model in _known_models(path, component, skip_compiled=True):
-            found = True
+            found.append(model)
             fuse(model)
             for label, module in _graphed_modules(name, model):
                 if vars(module).get(RUNNER_SLOT) is None:
                     vars(module)[RUNNER_SLOT] = ModelRunner(model, OwnerCall(module), label)
+    _build(found)
     if not found:
         _log.warning("optimize() found nothing to speed up.\n%s", optimization_report(x))
     elif _log.isEnabledFor(logging.INFO):
@@ -90,6 +92,18 @@ def optimization_report(x: object) -> Report:
                 else:
                     graphs[label] = runner.stats
     return Report(replaced, left, graphs)
+
+
+def _build(models: list[torch.nn.Module]) -> None:
+    """Compile for all the models at once: left to their first calls, they would take turns."""
+    groups: dict[tuple[torch.device, torch.dtype], list[torch.nn.Module]] = {}
+    for model in models:
+        weight = next(model.parameters(), None)
+        # A model that is elsewhere is about to move, and will need other kernels.
+        if weight is not None and get_accelerator().on_accelerator(weight):
+            groups.setdefault((weight.device, weight.dtype), []).append(model)
+    for (device, dtype), group in groups.items():
+        build_in_parallel(torch.nn.ModuleList(group), torch.empty(0, dtype=dtype, device=device))
 
 
 def _under(prefix: str, table: Mapping[str, str]) -> dict[str, str]:
