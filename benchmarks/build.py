@@ -4,8 +4,8 @@
 
 Every measurement is a new process that has imported torch and initialised CUDA.
   cold    empty cache to first result
-  import  importing the loader
-  warm    full cache to first result, after that import
+  warm    full cache to a callable: importing the loader, then loading
+  first   the first call after that
   call    host time of one launch: the median of 500-call batches
 """
 
@@ -116,6 +116,7 @@ def measure(way: str, source: Path) -> dict[str, float]:
     module = importlib.import_module(IMPORTS[way])
     imported = time.perf_counter()
     scale = load(way, module, source)
+    loaded = time.perf_counter()
     scale(x, out, 3.0)
     torch.cuda.synchronize()
     ready = time.perf_counter()
@@ -130,7 +131,8 @@ def measure(way: str, source: Path) -> dict[str, float]:
         torch.cuda.synchronize()
     return {
         "import": imported - began,
-        "load": ready - imported,
+        "load": loaded - imported,
+        "first": ready - loaded,
         "call": statistics.median(batches),
     }
 
@@ -158,13 +160,15 @@ def compare(ways: list[str], repeats: int) -> None:
                 continue  # It takes most of a minute.
             with tempfile.TemporaryDirectory() as name:
                 cold, warm = (measure_in_new_process(way, Path(name)) for _ in range(2))
-            row = (cold["load"], warm["import"] * 1e3, warm["load"] * 1e3)
+            steps = [warm["import"], warm["load"], warm["import"] + warm["load"], warm["first"]]
+            row = (cold["import"] + cold["load"] + cold["first"], *(s * 1e3 for s in steps))
             runs[way].append((*row, min(cold["call"], warm["call"]) * 1e6))
     medians = {w: [statistics.median(c) for c in zip(*runs[w], strict=True)] for w in ways}
-    print(f"{'':14}" + "".join(f"{h:>20}" for h in ("cold s", "import ms", "warm ms", "call µs")))
+    heads = ("cold s", "import ms", "load ms", "= warm ms", "first ms", "call µs")
+    print(f"{'':14}" + "".join(f"{head:>18}" for head in heads))
     for way, row in medians.items():
         pairs = zip(row, medians["opbuild"], strict=True)
-        print(f"{way:14}" + "".join(f"{f'{v:.2f} ({v / ours:.2f}x)':>20}" for v, ours in pairs))
+        print(f"{way:14}" + "".join(f"{f'{v:.2f} ({v / ours:.2f}x)':>18}" for v, ours in pairs))
     print(f"Medians of {repeats}. In brackets: the time as a multiple of opbuild's.")
 
 

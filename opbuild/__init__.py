@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from opbuild.discovery import set_accelerator as set_accelerator
     from opbuild.errors import OpBuildError as OpBuildError
     from opbuild.inline import load_inline as load_inline
+    from opbuild.jit.compiled import Compiled as Compiled
     from opbuild.jit.spec import BuildSpec as BuildSpec
-    from opbuild.jit.spec import Compiled as Compiled
     from opbuild.jit.spec import Compiler as Compiler
     from opbuild.models.optimization import optimization_report as optimization_report
     from opbuild.models.optimization import optimize as optimize
@@ -35,7 +35,7 @@ _NAMES = {
     "Accelerator": "opbuild.accelerator",
     "BuildSpec": "opbuild.jit.spec",
     "CUDAOpBuilder": "opbuild.builder",
-    "Compiled": "opbuild.jit.spec",
+    "Compiled": "opbuild.jit.compiled",
     "Compiler": "opbuild.jit.spec",
     "OpBuildError": "opbuild.errors",
     "OpBuilder": "opbuild.builder",

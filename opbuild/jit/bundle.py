@@ -12,9 +12,10 @@ from typing import Protocol
 
 from opbuild.errors import BuildError, InputError
 from opbuild.jit import cache, engine, parallel, settings, store, targets
+from opbuild.jit.compiled import Compiled
 from opbuild.jit.compiling import compile_into
 from opbuild.jit.lookup import Request
-from opbuild.jit.spec import BuildSpec, Compiled, Compiler
+from opbuild.jit.spec import BuildSpec, Compiler
 
 
 class Buildable(Protocol):
@@ -27,11 +28,11 @@ class Buildable(Protocol):
     def bundles(self) -> Sequence[Path]: ...
 
 
-@dataclass(frozen=True)
 class Unit(Request):
     """One variant of one builder."""
 
-    to_run: bool = False
+    def __init__(self, spec: BuildSpec, compiler: Compiler, bundles: Sequence[Path]) -> None:
+        super().__init__(spec, compiler, bundles, to_run=False)
 
     def find(self) -> Path | None:
         """The artifact, if a bundle or the cache has it."""

@@ -15,7 +15,13 @@ from opbuild.jit.spec import BuildSpec
 from opbuild.jit.trust import require_trusted
 
 MANIFEST = "manifest.json"
-_RECORD_FIELDS = {"headers", "system_headers", "binding", "targets", "traits"}
+_RECORD_FIELDS = {
+    "headers": list,
+    "system_headers": str,
+    "binding": dict,
+    "targets": list,
+    "traits": dict,
+}
 
 log = logging.getLogger("opbuild.jit")
 
@@ -45,13 +51,17 @@ def list_dir(folder: Path) -> list[Path]:
         return []
 
 
+def _is_record(record: Json) -> bool:
+    return all(isinstance(record.get(name), kind) for name, kind in _RECORD_FIELDS.items())
+
+
 def watch_lists(root: Path, recipe: Json) -> Iterator[Json]:
     """The index records of a recipe. A record is named by its digest, which exposes damage."""
     folder = index_dir(root, recipe)
     for path in list_dir(folder):
         record = read_json(path)
         whole = record is not None and path.name == f"{key.digest(record)}.json"
-        if record and whole and record.keys() >= _RECORD_FIELDS:
+        if record and whole and _is_record(record):
             yield record
 
 
@@ -70,7 +80,7 @@ def read_manifest(entry: Path) -> Json | None:
         return None
     if not entry.name.endswith(f"-{key.digest(parts)}"):
         return None
-    return manifest if manifest["watched"].keys() >= _RECORD_FIELDS else None
+    return manifest if _is_record(manifest["watched"]) else None
 
 
 def verified_artifact(entry: Path) -> Path | None:

@@ -112,6 +112,8 @@ class Commands:
             runtime = shared[0] if spec.links_torch and shared and like_torch else static
             command += [str(runtime), "-Wl,--exclude-libs,libcudart_static.a"]
             command += ["-L", str(toolkit.library_dir), "-L", str(toolkit.library_dir / "stubs")]
+            if not {"-g", "-G", "--debug"} & {*spec.cxx_args, *spec.nvcc_args}:
+                command.append("-Wl,-x")  # The runtime's local symbols are a third of the file.
             command += ["-ldl", "-lrt", "-lpthread"]
         return command
 

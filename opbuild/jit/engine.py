@@ -40,13 +40,6 @@ def load(spec: BuildSpec, compiler: Compiler, bundles: Sequence[Path] = ()) -> A
         entry = artifact.parent.name
         with _loading.setdefault(entry, threading.RLock()):
             if (type(compiler), entry) not in _loaded:
-                # A fresh build may be meant for another machine, as when its flags say so.
-                watched = (cache.read_manifest(artifact.parent) or {}).get("watched", {})
-                if reason := compiler.objection(spec, watched.get("traits", {}), False):
-                    raise BuildError(
-                        f"{spec.label} was built, but cannot run here. {reason}.\n"
-                        "  Change the flags or the tools that ask for that."
-                    )
                 _loaded[type(compiler), entry] = compiler.load(artifact, spec)
             return _loaded[type(compiler), entry]
 
@@ -78,11 +71,21 @@ def _candidates(request: Request, useless: Collection[Path]) -> Iterator[Path]:
     from opbuild.jit.compiling import compile_into
 
     try:
-        yield compile_into(settings.cache_dir(), request, useless)
+        artifact = compile_into(settings.cache_dir(), request, useless)
     except ToolchainError:
         # An absent compiler never causes a miss: take anything that runs here.
         yield from request.hits(recipe, can_build=False)
         raise
+    # A fresh build may be meant for another machine, as when its flags say so.
+    manifest = cache.read_manifest(artifact.parent)
+    if manifest is None:
+        return  # Pruned already.
+    if reason := request.objection(manifest["watched"], exact=False, can_build=False):
+        raise BuildError(
+            f"{request.spec.label} was built, but cannot run here. {reason}.\n"
+            "  Change the flags or the tools that ask for that."
+        )
+    yield artifact
 
 
 def _obtain(request: Request, use: Callable[[Path], T]) -> T:

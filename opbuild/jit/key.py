@@ -11,11 +11,14 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opbuild.errors import BuildError
 from opbuild.jit import flags
-from opbuild.jit.spec import BuildSpec, Compiled, Compiler
+from opbuild.jit.spec import BuildSpec, Compiler
+
+if TYPE_CHECKING:
+    from opbuild.jit.compiled import Compiled
 
 FORMAT = 1
 BINDING_DIR = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "include")
@@ -109,7 +112,8 @@ def watch_list(spec: BuildSpec, compiled: Compiled) -> Json:
             names |= inside or {header}
     return {
         "headers": sorted(names),
-        "system_headers": sorted({*compiled.system_headers, *binding} - names),
+        # One string, because a hit parses and hashes these hundreds of names several times.
+        "system_headers": "\n".join(sorted({*compiled.system_headers, *binding} - names)),
         "binding": binding_checksums(binding),
         "targets": list(spec.cuda_archs),
         "traits": dict(compiled.traits or {}),
@@ -135,7 +139,7 @@ def header_paths(spec: BuildSpec, watched: Mapping[str, Any]) -> dict[str, str]:
     """
     found = {name: name for name in watched["headers"] if os.path.isabs(name)}
     names = [name for name in watched["headers"] if name not in found]
-    names += watched["system_headers"]
+    names += watched["system_headers"].splitlines()
     tops = [name.partition("/")[0] for name in names]
     seen: set[str] = set()
     for label, root in search_roots(spec).items():

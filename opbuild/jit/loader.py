@@ -14,8 +14,8 @@ from opbuild.jit.engine import UnloadableError
 from opbuild.jit.spec import BuildSpec
 
 _PLAIN = "plain-library.so"
-_DEFINES_NAMESPACE = re.compile(rb"^\s*(?:STABLE_)?TORCH_LIBRARY\s*\(\s*(\w+)", re.MULTILINE)
-_TOO_NEW = re.compile(r"(/[^:]+): version [`']((GLIBCXX|CXXABI|GLIBC|GOMP)_[\d.]+)' not found")
+_DEFINES_NAMESPACE = rb"(?m)^\s*(?:STABLE_)?TORCH_LIBRARY\s*\(\s*(\w+)"
+_TOO_NEW = r"(/[^:]+): version [`']((GLIBCXX|CXXABI|GLIBC|GOMP)_[\d.]+)' not found"
 _registers_ops: dict[str, str] = {}
 
 
@@ -45,7 +45,7 @@ def open_library(path: Path, spec: BuildSpec) -> Any:
             del _registers_ops[namespace]
         message = str(error.__cause__ or error)
         # Building again only helps when the library is from a newer system than this one.
-        kind = UnloadableError if _TOO_NEW.search(message) else BuildError
+        kind = UnloadableError if re.search(_TOO_NEW, message) else BuildError
         raise kind(_explain(spec, message)) from error
 
 
@@ -61,7 +61,9 @@ def _import(path: Path) -> Any:
 
 def _claim_namespaces(path: Path, spec: BuildSpec) -> list[str]:
     """Torch aborts the process when a second library defines a namespace, so refuse first."""
-    words = [w for source in spec.sources for w in _DEFINES_NAMESPACE.findall(source.read_bytes())]
+    words = [
+        w for source in spec.sources for w in re.findall(_DEFINES_NAMESPACE, source.read_bytes())
+    ]
     macros = {"TORCH_EXTENSION_NAME": spec.module_name or spec.identifier, **dict(spec.defines)}
     namespaces = sorted({macros.get(word.decode(), word.decode()) for word in words})
     for namespace in namespaces:
@@ -76,7 +78,7 @@ def _claim_namespaces(path: Path, spec: BuildSpec) -> list[str]:
 
 
 def _explain(spec: BuildSpec, message: str) -> str:
-    if old := _TOO_NEW.search(message):
+    if old := re.search(_TOO_NEW, message):
         have = re.findall(rf"\0{old[3]}_([\d.]+)\0".encode(), Path(old[1]).read_bytes())
         newest = max(have, key=lambda v: [int(n) for n in v.split(b".")], default=b"none")
         update = "conda install -c conda-forge libstdcxx, or put the compiler's on LD_LIBRARY_PATH"

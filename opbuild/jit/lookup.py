@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from opbuild.jit import cache, key, settings, targets
@@ -11,13 +10,13 @@ from opbuild.jit.key import Json
 from opbuild.jit.spec import BuildSpec, Compiler
 
 
-@dataclass(frozen=True)
 class Request:
-    spec: BuildSpec
-    compiler: Compiler
-    bundles: Sequence[Path] = ()
-    to_run: bool = True
-    """False when the result may be for another machine."""
+    """A build that somebody wants. `to_run` is false when it may be for another machine."""
+
+    def __init__(
+        self, spec: BuildSpec, compiler: Compiler, bundles: Sequence[Path] = (), to_run: bool = True
+    ) -> None:
+        self.spec, self.compiler, self.bundles, self.to_run = spec, compiler, bundles, to_run
 
     def recipe(self) -> Json:
         return key.recipe_of(self.spec, self.compiler)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opbuild.errors import InputError
 from opbuild.jit import loader, settings, targets, torch_install
-from opbuild.jit.spec import BuildSpec, Compiled, Compiler
+from opbuild.jit.spec import BuildSpec, Compiler
+
+if TYPE_CHECKING:
+    from opbuild.jit.compiled import Compiled
 
 _STEERING_VARIABLES = ("GCC_EXEC_PREFIX", "COMPILER_PATH", "LD_RUN_PATH")
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-_FOR_THIS_CPU = re.compile(r"-m(arch|cpu|tune)=native")
+_FOR_THIS_CPU = ("-march=native", "-mcpu=native", "-mtune=native")
 
 
 class NativeCompiler(Compiler):
@@ -33,7 +35,8 @@ class NativeCompiler(Compiler):
                 facts[name] = value
         if options := " ".join(split_command(command_from("CXX"))[1]):
             facts["CXX options"] = options
-        if _FOR_THIS_CPU.search(" ".join((*spec.cxx_args, *spec.nvcc_args, *facts.values()))):
+        every_flag = " ".join((*spec.cxx_args, *spec.nvcc_args, *facts.values()))
+        if any(flag in every_flag for flag in _FOR_THIS_CPU):
             facts["CPU features"] = " ".join(sorted(targets.cpu_features()))
         return facts
 
@@ -77,7 +80,7 @@ def command_from(variable: str) -> list[str]:
     value = settings.text(variable)
     if not value or os.path.isfile(value):
         return [value] if value else []
-    if not re.search(r"""["'\\]""", value):
+    if not any(quote in value for quote in "\"'\\"):
         return value.split()
     import shlex
 

@@ -13,8 +13,9 @@ from pathlib import Path
 from opbuild.errors import BuildError, CacheError, InputError
 from opbuild.jit import dependencies, diagnosis, jobs, loader, native, process, store
 from opbuild.jit.commands import OUTPUT, Commands, is_plain
+from opbuild.jit.compiled import Compiled
 from opbuild.jit.compiling import LOG_NAME
-from opbuild.jit.spec import BuildSpec, Compiled
+from opbuild.jit.spec import BuildSpec
 from opbuild.jit.toolchain import dotted, toolchain_for
 
 log = logging.getLogger("opbuild.jit")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["BuildSpec", "Compiled", "Compiler"]
+if TYPE_CHECKING:
+    from opbuild.jit.compiled import Compiled
+
+__all__ = ["BuildSpec", "Compiler"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class BuildSpec:
     @property
     def identifier(self) -> str:
         """The name as a C identifier, which is also safe as a file name."""
-        word = re.sub(r"[^A-Za-z0-9_]", "_", self.name)[:64]
+        word = "".join(c if c.isascii() and c.isalnum() else "_" for c in self.name[:64])
         return word if word[:1].isalpha() else f"op_{word}"
 
     @property
@@ -40,22 +42,6 @@ class BuildSpec:
         """The name and the variant, for messages."""
         variant = ", ".join(f"{name}={value}" for name, value in self.defines)
         return f"{self.name!r} ({variant})" if variant else repr(self.name)
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """What a compiler made."""
-
-    artifact: Path
-    extras: Sequence[Path] = ()
-    """More files for the entry. They will lie beside the artifact, under their own names."""
-    headers: Sequence[Path] = ()
-    """The files that it read besides the sources. A change to one causes a rebuild."""
-    system_headers: Sequence[str] = ()
-    """Include names that it found outside the op, or not at all. A file that comes to answer to
-    one of them on the op's include path causes a rebuild."""
-    traits: Mapping[str, str] | None = None
-    """Facts known only after compiling, which `Compiler.objection` judges before each reuse."""
 
 
 class Compiler:

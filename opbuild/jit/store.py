@@ -17,8 +17,9 @@ from pathlib import Path
 
 from opbuild.errors import BuildError, CacheError
 from opbuild.jit import cache, key
+from opbuild.jit.compiled import Compiled
 from opbuild.jit.key import Json
-from opbuild.jit.spec import BuildSpec, Compiled
+from opbuild.jit.spec import BuildSpec
 from opbuild.jit.trust import require_trusted
 
 FOLDERS = ("entries", "index", "locks", "logs", "sources", "tmp")

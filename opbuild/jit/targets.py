@@ -11,7 +11,6 @@ from collections.abc import Iterable, Sequence
 from opbuild.errors import InputError, ToolchainError
 from opbuild.jit import settings
 
-_ARCH = re.compile(r"(?:(\d{1,2})\.(\d)|(?:sm_|compute_)?(\d{1,2})(\d))([af]?)(\+ptx)?")
 _MAJORS = (3, 5, 6, 7, 8, 9, 10, 11, 12)
 _NAMED = {
     "kepler": "3.5+PTX",
@@ -35,29 +34,36 @@ def parse_archs(text: str | Iterable[str]) -> tuple[str, ...]:
     """Read a list in any spelling that torch takes, into sorted names like "9.0a+PTX"."""
     joined = text if isinstance(text, str) else ";".join(text)
     found: dict[tuple[int, int, str], bool] = {}
-    for word in re.findall(r"""[^\s;,"']+""", joined):
+    for word in joined.translate(str.maketrans(";,\"'", "    ")).split():
         name = word.lower()
         base = name.removesuffix("+ptx")
-        spelled = _detected_archs() if name == "native" else _NAMED.get(base, name).split()
-        for item in spelled:
-            match = _ARCH.fullmatch(item.lower())
-            major = int(match[1] or match[3]) if match else 0
-            if not match or major not in _MAJORS or (match[5] and major < 9):
+        for item in _detected_archs() if name == "native" else _NAMED.get(base, name).split():
+            (major, minor), kind, ptx = _read(item) or ((0, 0), "", False)
+            if major not in _MAJORS or (kind and major < 9):
                 raise InputError(
                     f"{word!r} in {joined!r} is not a GPU architecture. Write compute "
                     "capabilities such as '8.0;9.0a+PTX', or names such as 'Ampere'."
                 )
-            arch = (major, int(match[2] or match[4]), match[5])
-            found[arch] = found.get(arch, False) or bool(match[6]) or name != base
+            found[major, minor, kind] = found.get((major, minor, kind)) or ptx or name != base
     return tuple(f"{a}.{b}{kind}{'+PTX' * ptx}" for (a, b, kind), ptx in sorted(found.items()))
 
 
 def split_arch(arch: str) -> tuple[tuple[int, int], str, bool]:
     """(capability, "" or "a" or "f", has PTX) of a name from `parse_archs`."""
-    match = _ARCH.fullmatch(arch.lower())
-    if not match:
-        raise InputError(f"{arch!r} is not a GPU architecture. Write it like '9.0a'.")
-    return (int(match[1] or match[3]), int(match[2] or match[4])), match[5], bool(match[6])
+    if parts := _read(arch):
+        return parts
+    raise InputError(f"{arch!r} is not a GPU architecture. Write it like '9.0a'.")
+
+
+def _read(arch: str) -> tuple[tuple[int, int], str, bool] | None:
+    # By hand: every warm load comes here, and compiling a pattern would be a tenth of its time.
+    name = arch.lower().removesuffix("+ptx")
+    kind = name[-1] if name.endswith(("a", "f")) else ""
+    number = name.removesuffix(kind).removeprefix("sm_").removeprefix("compute_")
+    major, minor = number[:-1].removesuffix("."), number[-1:]
+    if not (number.isascii() and major.isdecimal() and minor.isdecimal()):
+        return None
+    return (int(major), int(minor)), kind, len(name) < len(arch)
 
 
 def default_archs() -> tuple[str, ...]:
@@ -68,6 +74,8 @@ def default_archs() -> tuple[str, ...]:
 def named_in(nvcc_args: Sequence[str]) -> tuple[str, ...]:
     """Targets that the flags themselves name, which win over any list."""
     line = " ".join(nvcc_args)
+    if "arch" not in line:
+        return ()
     if re.search(r"(-arch|--gpu-architecture)[= ]native", line):
         return parse_archs("native")
     found = re.findall(r"(code=\[?\"?|,)?\b(sm|compute)_(\d+[af]?)", line)

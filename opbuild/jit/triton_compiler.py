@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 
 from opbuild.errors import CompileError, ToolchainError
 from opbuild.jit import targets
+from opbuild.jit.compiled import Compiled
 from opbuild.jit.native import driver_cuda_major
-from opbuild.jit.spec import BuildSpec, Compiled, Compiler
+from opbuild.jit.spec import BuildSpec, Compiler
 
 if TYPE_CHECKING:
     from opbuild.jit.triton_launch import CompiledKernel

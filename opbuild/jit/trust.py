@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pwd
 import stat
 import struct
 from collections.abc import Iterable
@@ -22,14 +21,14 @@ def require_trusted(root: Path, inside: Iterable[Path] = ()) -> None:
     # Whoever owns this package can already run code as us.
     users = {0, os.geteuid(), os.stat(__file__).st_uid}
     groups = {os.getegid(), *os.getgroups()}
-    above = dict.fromkeys([*root.parents, *Path(os.path.realpath(root)).parents])
-    for path in (root, *inside, *above):
+    above = {*_above(str(root)), *_above(os.path.realpath(root))}
+    for path in (str(root), *map(str, inside), *sorted(above)):
         try:
             info = os.stat(path)
         except OSError:
             continue
         related = info.st_uid in users or (
-            info.st_gid in groups and _is_team_mate(info, path if path in above else root)
+            info.st_gid in groups and _is_team_mate(info, path if path in above else str(root))
         )
         if problem := _problem(path, info, related, users, groups, is_above=path in above):
             import shlex
@@ -37,17 +36,23 @@ def require_trusted(root: Path, inside: Iterable[Path] = ()) -> None:
             reason, command = problem
             raise CacheError(
                 f"The cache at {root} holds code that gets executed, and {path} {reason}.\n"
-                f"  If you trust what it holds, run: {command} {shlex.quote(str(path))}\n"
+                f"  If you trust what it holds, run: {command} {shlex.quote(path)}\n"
                 "  Or use another folder (OPBUILD_CACHE_DIR, OPBUILD_PREBUILT). Where modes mean "
                 "nothing, as in a one-user container, set OPBUILD_TRUST_CACHE=1."
             )
 
 
-def _is_team_mate(info: os.stat_result, top: Path) -> bool:
+def _above(path: str) -> list[str]:
+    return [path[:end] or "/" for end, character in enumerate(path) if character == "/"]
+
+
+def _is_team_mate(info: os.stat_result, top: str) -> bool:
     """Whether a file's owner is in its group, or the group may write the top folder anyway."""
-    folder = top.stat()
+    folder = os.stat(top)
     if folder.st_gid == info.st_gid and folder.st_mode & stat.S_IWGRP:
         return True
+    import pwd
+
     try:
         owner = pwd.getpwuid(info.st_uid)
     except KeyError:
@@ -56,7 +61,7 @@ def _is_team_mate(info: os.stat_result, top: Path) -> bool:
 
 
 def _problem(
-    path: Path,
+    path: str,
     info: os.stat_result,
     related: bool,
     users: set[int],
@@ -78,7 +83,7 @@ def _problem(
     return None
 
 
-def _acl_lets_others_write(path: Path, users: set[int], groups: set[int]) -> bool:
+def _acl_lets_others_write(path: str, users: set[int], groups: set[int]) -> bool:
     try:
         acl = os.getxattr(path, "system.posix_acl_access")
     except OSError:

@@ -1,0 +1,25 @@
+"""What a compiler hands back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+__all__ = ["Compiled"]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What a compiler made."""
+
+    artifact: Path
+    extras: Sequence[Path] = ()
+    """More files for the entry. They will lie beside the artifact, under their own names."""
+    headers: Sequence[Path] = ()
+    """The files that it read besides the sources. A change to one causes a rebuild."""
+    system_headers: Sequence[str] = ()
+    """Include names that it found outside the op, or not at all. A file that comes to answer to
+    one of them on the op's include path causes a rebuild."""
+    traits: Mapping[str, str] | None = None
+    """Facts known only after compiling, which `Compiler.objection` judges before each reuse."""
