@@ -35,7 +35,10 @@ class PlainVectors(AttentionBuilder):
     def spec(self, **variant):
         spec = super().spec(**variant)
         flags = tuple(flag for flag in spec.cxx_args if not flag.startswith("-m"))
-        return dataclasses.replace(spec, cxx_args=(*flags, "-O1", "-Wno-psabi"))
+        more = ["-O1", "-Wno-psabi"]
+        if variant["LANES"] == 16:
+            more += ["-include", str(Path(__file__).with_name("emulated_amx.h"))]
+        return dataclasses.replace(spec, cxx_args=(*flags, *more))
 
 
 @pytest.fixture(scope="module", params=[4, 8, 16], ids=["portable", "avx2", "avx512"])
@@ -60,6 +63,13 @@ def threads():
 def test_random_calls_match_float64(attention):
     for seed in range(1000, 1100):
         call = random_call(seed, longest=280)
+        check_against_float64(attention(*call), call)
+
+
+def test_random_bfloat16_calls_match_float64(attention):
+    # They may go to the matrix unit, which has its own packing.
+    for seed in range(2000, 2060):
+        call = random_call(seed, longest=280, dtypes=[torch.bfloat16])
         check_against_float64(attention(*call), call)
 
 
@@ -149,8 +159,9 @@ def test_huge_scores_and_biases_behave_as_in_torch(attention, q_len):
 
 
 @pytest.mark.parametrize("q_len", [3, 40])
-def test_nan_reaches_its_own_row_and_no_other(attention, q_len):
-    q, k, v, *_ = make_call(1, 2, q_len, 200, 16)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_nan_reaches_its_own_row_and_no_other(attention, dtype, q_len):
+    q, k, v, *_ = make_call(1, 2, q_len, 200, 16, dtype=dtype)
     clean = attention(q, k, v)
     q[0, 0, 1, 5] = k[0, 1, 150, 0] = math.nan
     clean[0, 0, 1] = clean[0, 1] = math.nan
@@ -163,6 +174,8 @@ def test_half_precision_is_read_exactly_and_rounded_to_nearest_even(attention, d
     # The mean of each number and the next one is a tie.
     bits = torch.arange(-32768, 32768, dtype=torch.int32).view(1, -1, 1, 512)
     v = torch.cat([bits, bits + 1], dim=2).to(torch.int16).view(dtype)
+    if dtype == torch.bfloat16:
+        v[v.abs() < 2.0**-125] = 0  # Intel's matrix unit has no denormal numbers.
     q, k = (torch.zeros(1, 128, n, 16, dtype=dtype) for n in (q_len, 2))
     mean = (v.float().sum(2, keepdim=True) / 2).to(dtype).expand(-1, -1, q_len, -1)
     torch.testing.assert_close(attention(q, k, v), mean, atol=0, rtol=0, equal_nan=True)

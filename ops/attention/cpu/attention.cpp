@@ -1,7 +1,7 @@
 // Attention on the CPU: checks a call, cuts it into tasks and runs them on torch's threads.
 //
 // A task is some rows of one key head (task.h). When there are too few of those for the threads,
-// the keys are cut too, and the partial results are merged. All arithmetic is in float32.
+// the keys are cut too, and the partial results are merged.
 #include <opbuild/op.h>
 #include <opbuild/parallel.h>
 
@@ -11,6 +11,8 @@
 
 #include "decode.h"
 #include "panels.h"
+#include "tile_products.h"
+#include "vector_products.h"
 
 namespace attention {
 namespace {
@@ -27,15 +29,15 @@ int64_t thread_count(const Problem& p) {
   constexpr double kWorthAThread = 16384;
   // Reading a key and a value from memory costs about as much as using them for this many rows.
   constexpr int kRowsPerRead = 4;
-  const double work = double(p.batch * p.kv_heads) * (p.group * p.q_len + kRowsPerRead) *
-                      p.kv_len * (p.head_dim + p.value_dim + 16) / kLanes;
+  const double work = double(p.batch * p.kv_heads) * (p.group * p.q_len + kRowsPerRead) * p.kv_len *
+                      (p.head_dim + p.value_dim + 16) / kLanes;
   return std::clamp<double>(work / kWorthAThread, 1, opbuild::num_threads());
 }
 
 Plan make_plan(const Problem& p) {
   const int64_t threads = thread_count(p), heads = p.batch * p.kv_heads;
   const int64_t rows = p.group * p.q_len, vectors = ceil_div<int64_t>(rows, kLanes);
-  const int64_t fewest = ceil_div<int64_t>(rows, PanelKernel::kMaxRows);
+  const int64_t fewest = ceil_div<int64_t>(rows, kMaxTaskRows);
   Plan best{threads, fewest, 1};
   if (threads == 1) return best;
   // Smaller tasks share out more evenly, but each reads its keys and its queries anew.
@@ -45,12 +47,13 @@ Plan make_plan(const Problem& p) {
     return (ceil_div(heads * row_parts * key_parts, threads) + 0.3) * task;
   };
   const int64_t enough = ceil_div(8 * threads, heads);
-  const int64_t most = std::max(fewest, std::min(enough, ceil_div<int64_t>(vectors, kPanelVectors)));
+  const int64_t most =
+      std::max(fewest, std::min(enough, ceil_div<int64_t>(vectors, kPanelVectors)));
   // Partial results take memory by the row, so only short queries have their keys cut.
   const bool cut_keys = !p.causal && heads * rows <= threads * kPanelRows * 2;
   double shortest = time(fewest, 1);
   for (int64_t row_parts = fewest; row_parts <= most; ++row_parts) {
-    const int64_t limit = cut_keys ? std::min(enough / row_parts, p.kv_len / kMaxBlock) : 1;
+    const int64_t limit = cut_keys ? std::min(enough / row_parts, p.kv_len / kDecodeBlock) : 1;
     for (int64_t key_parts = 1; key_parts <= std::max<int64_t>(limit, 1); ++key_parts) {
       const double estimate = time(row_parts, key_parts);
       if (estimate < shortest) shortest = estimate, best = {threads, row_parts, key_parts};
@@ -78,7 +81,7 @@ void run_task(const Problem& p, const Plan& plan, int64_t index, Partials& parti
   const int64_t slot = (head * plan.key_parts + key_part) * all_rows + first;
   const bool partial = plan.key_parts > 1;
 
-  Row rows[PanelKernel::kMaxRows];
+  Row rows[kMaxTaskRows];
   int64_t position = first / p.group, member = first % p.group;
   for (int r = 0; r < count; ++r) {
     const int64_t h = kv_head * p.group + member;
@@ -99,8 +102,13 @@ void run_task(const Problem& p, const Plan& plan, int64_t index, Partials& parti
                   keys * (key_part + 1) / plan.key_parts,
                   partial ? DType::Float32 : p.out.dtype,
                   partial ? &partials.weights[slot] : nullptr};
-  if (count <= DecodeKernel::kMaxRows) DecodeKernel(p, task, scratch).run();
-  else PanelKernel(p, task, scratch).run();
+  if (count <= DecodeKernel::kMaxRows) return DecodeKernel(p, task, scratch).run();
+#if HAS_AMX
+  if (p.q.dtype == DType::BFloat16 && amx::available()) {
+    return PanelKernel<TileProducts>(p, task, scratch).run();
+  }
+#endif
+  PanelKernel<VectorProducts>(p, task, scratch).run();
 }
 
 // Writes one row's result: the mean of its partial ones, each weighted by its share of the softmax.
@@ -119,10 +127,12 @@ void merge_row(const Problem& p, const Plan& plan, const Partials& partials, int
     const float* values = &partials.values[slot(part) * p.value_dim];
     total += share;
     for (int d = 0; d < p.value_dim; d += kLanes) {
-      sums[d / kLanes] = multiply_add(share, load_part(values, 1, d, p.value_dim), sums[d / kLanes]);
+      sums[d / kLanes] =
+          multiply_add(share, load_part(values, 1, d, p.value_dim), sums[d / kLanes]);
     }
   }
-  char* out = p.out.at(head / p.kv_heads, head % p.kv_heads * p.group + row % p.group, row / p.group);
+  char* out =
+      p.out.at(head / p.kv_heads, head % p.kv_heads * p.group + row % p.group, row / p.group);
   with_float_type(p.out.dtype, [&](auto type) {
     for (int d = 0; d < p.value_dim; d += kLanes) {
       store_part(reinterpret_cast<decltype(type)*>(out), d, p.value_dim,
@@ -191,7 +201,8 @@ void attend(bool causal, double scale, opbuild::Tensor q, opbuild::Tensor k, opb
   p.out = view_of(out, "out", {batch, heads, q_len, value_dim});
   if (mask) p.mask = view_of(*mask, "mask", {batch, heads, q_len, kv_len});
   OPBUILD_CHECK(heads % kv_heads == 0, "the heads of q must be a multiple of those of k and v");
-  OPBUILD_CHECK(std::max(head_dim, value_dim) <= kMaxHeadDim, "head sizes go up to %d", kMaxHeadDim);
+  OPBUILD_CHECK(std::max(head_dim, value_dim) <= kMaxHeadDim, "head sizes go up to %d",
+                kMaxHeadDim);
   OPBUILD_CHECK(is_float(q.dtype()) && k.dtype() == q.dtype() && v.dtype() == q.dtype() &&
                     out.dtype() == q.dtype(),
                 "q, k, v and out must all be float32, float16 or bfloat16");

@@ -9,15 +9,7 @@
 
 namespace attention {
 
-#ifndef AHEAD
-#define AHEAD 6
-#endif
-#ifndef DBLOCK
-#define DBLOCK 128
-#endif
-#ifndef FEW
-#define FEW (kLanes == 16 ? 12 : kLanes == 8 ? 8 : 4)
-#endif
+constexpr int kDecodeBlock = 128;
 
 // Rows of a block of keys or of values, each a whole number of vectors.
 template <class T>
@@ -35,7 +27,8 @@ struct Upcoming {
 
   INLINE void fetch(int j) const {
     for (int at = 0; at < key_bytes; at += 64) __builtin_prefetch(keys + j * key_step + at);
-    for (int at = 0; at < value_bytes; at += 64) __builtin_prefetch(values + j * value_step + at, 0, 2);
+    for (int at = 0; at < value_bytes; at += 64)
+      __builtin_prefetch(values + j * value_step + at, 0, 2);
   }
 };
 
@@ -62,10 +55,11 @@ __attribute__((noinline)) void dot(const float* queries, Block<T> keys, int key_
         }
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int j = 0; j < kKeys; ++j) products[r][i + j] = sums[r][j];
+        UNROLL for (int j = 0; j < kKeys; ++j)
+          products[r][i + j] = sums[r][j];
       }
     }
-    for (int r = 0; r < Rows; ++r) store(scores + r * kMaxBlock + first, sum_each(products[r]));
+    for (int r = 0; r < Rows; ++r) store(scores + r * kDecodeBlock + first, sum_each(products[r]));
   }
 }
 
@@ -75,7 +69,7 @@ __attribute__((noinline)) void blend(const float* weights, Block<T> values, int 
                                      const float* decay, int d, float* out) {
   for (; d + Vectors * kLanes <= values.length; d += Vectors * kLanes) {
     Vec sums[Rows][Vectors];
-    multiply(weights, kMaxBlock, 1, values.data + d, values.step, key_count, sums);
+    multiply(weights, kDecodeBlock, 1, values.data + d, values.step, key_count, sums);
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int c = 0; c < Vectors; ++c) {
         float* to = out + r * values.length + d + c * kLanes;
@@ -91,7 +85,7 @@ __attribute__((noinline)) void blend(const float* weights, Block<T> values, int 
 class DecodeKernel {
  public:
   // With more rows than this, panels are faster.
-  static constexpr int kMaxRows = FEW;
+  static constexpr int kMaxRows = kLanes == 16 ? 12 : kLanes;
 
   DecodeKernel(const Problem& problem, const Task& task, Scratch& scratch)
       : p_(problem),
@@ -100,19 +94,19 @@ class DecodeKernel {
         value_room_(round_up(p_.value_dim, kLanes)),
         in_place_(p_.k.step == 1 && p_.v.step == 1 && head_room_ == p_.head_dim &&
                   value_room_ == p_.value_dim) {
-    const int copied = in_place_ ? 0 : kBlock;
-    scratch.reset((head_room_ + value_room_) * (task.row_count + copied) + 4 * kMaxBlock);
+    const int copied = in_place_ ? 0 : kDecodeBlock;
+    scratch.reset((head_room_ + value_room_) * (task.row_count + copied) + 4 * kDecodeBlock);
     queries_ = scratch.take(task.row_count * head_room_);
     sums_ = scratch.take(task.row_count * value_room_);
     keys_ = scratch.take(copied * head_room_);
     values_ = scratch.take(copied * value_room_);
-    scores_ = scratch.take(4 * kMaxBlock);
+    scores_ = scratch.take(4 * kDecodeBlock);
   }
 
   void run() {
     start();
-    for (int64_t key = task_.key_begin; key < task_.key_end; key += kBlock) {
-      const int keys = std::min<int64_t>(kBlock, task_.key_end - key);
+    for (int64_t key = task_.key_begin; key < task_.key_end; key += kDecodeBlock) {
+      const int keys = std::min<int64_t>(kDecodeBlock, task_.key_end - key);
       const Visible seen = visible_keys(p_.mask, task_.rows, task_.row_count, key, keys);
       if (seen.keys) attend_block(key, seen);
     }
@@ -120,7 +114,7 @@ class DecodeKernel {
   }
 
  private:
-  static constexpr int kBlock = DBLOCK;
+  static constexpr int kKeysAhead = 8;
 
   void start() {
     for (int r = 0; r < task_.row_count; ++r) {
@@ -139,17 +133,21 @@ class DecodeKernel {
     if (!in_place_) {
       pack_rows(p_.k, keys, seen.keys, p_.head_dim, keys_, head_room_, 16);
       pack_rows(p_.v, values, seen.keys, p_.value_dim, values_, value_room_, 16);
-      return attend<4, float>(0, {keys_, head_room_, head_room_}, {values_, value_room_, value_room_},
-                              key, seen, nullptr);
+      return attend<4, float>(0, {keys_, head_room_, head_room_},
+                              {values_, value_room_, value_room_}, key, seen, nullptr);
     }
     with_float_type(p_.k.dtype, [&](auto type) {
       using T = decltype(type);
       constexpr int kSize = sizeof(T);
-      const Upcoming upcoming{keys + AHEAD * p_.k.position, values, p_.k.position, p_.v.position,
-                              p_.head_dim * kSize, p_.value_dim * kSize};
+      const Upcoming upcoming{keys + kKeysAhead * p_.k.position,
+                              values,
+                              p_.k.position,
+                              p_.v.position,
+                              p_.head_dim * kSize,
+                              p_.value_dim * kSize};
       attend<4, T>(0, {reinterpret_cast<const T*>(keys), p_.k.position / kSize, head_room_},
                    {reinterpret_cast<const T*>(values), p_.v.position / kSize, value_room_}, key,
-                   seen, AHEAD ? &upcoming : nullptr);
+                   seen, &upcoming);
     });
   }
 
@@ -160,7 +158,8 @@ class DecodeKernel {
     for (; row + Rows <= task_.row_count; row += Rows) {
       dot<Rows>(queries_ + row * head_room_, keys, seen.keys, row ? nullptr : upcoming, scores_);
       float decay[Rows];
-      for (int r = 0; r < Rows; ++r) decay[r] = soften(row + r, key, seen, scores_ + r * kMaxBlock);
+      for (int r = 0; r < Rows; ++r)
+        decay[r] = soften(row + r, key, seen, scores_ + r * kDecodeBlock);
       constexpr int kVectors = std::min(8, (kLanes == 16 ? 16 : 8) / Rows);
       blend<Rows, kVectors>(scores_, values, seen.keys, decay, 0, sums_ + row * value_room_);
     }
@@ -179,7 +178,8 @@ class DecodeKernel {
         }
       });
     }
-    std::fill(scores + std::clamp<int64_t>(row.key_end - key, 0, seen.keys), scores + room, -kInfinity);
+    std::fill(scores + std::clamp<int64_t>(row.key_end - key, 0, seen.keys), scores + room,
+              -kInfinity);
     Weight& weight = weights_[r];
     Vec peak = splat(weight.peak), sum = {};
     for (int j = 0; j < room; j += kLanes) peak = larger(load(scores + j), peak);

@@ -72,11 +72,30 @@ INLINE void store(BFloat16* to, Vec x) {
 }
 #endif
 
+template <class T>
+__attribute__((noinline)) Vec gather_slowly(const T* from, int64_t step, int count) {
+  T elements[sizeof(Vec) / sizeof(T)] = {};
+  for (int i = 0; i < count; ++i) elements[i] = from[i * step];
+  Vec bits;
+  std::memcpy(&bits, elements, sizeof bits);
+  return bits;
+}
+
+// The bytes of `count` elements, `step` apart, and zeros after them.
+template <class T>
+INLINE Vec gather_bits(const T* from, int64_t step, int count) {
+#if USE_AVX512
+  if (step == 1) return (Vec)_mm512_maskz_loadu_epi8(~0ull >> (64 - count * sizeof(T)), from);
+#endif
+  return gather_slowly(from, step, count);
+}
+
 // `count` elements, `step` apart, and zeros after them.
 template <class T>
-__attribute__((noinline)) Vec gather(const T* from, int64_t step, int count) {
-  T elements[kLanes] = {};
-  for (int i = 0; i < std::min(count, kLanes); ++i) elements[i] = from[i * step];
+INLINE Vec gather(const T* from, int64_t step, int count) {
+  const Vec bits = gather_bits(from, step, std::min(count, kLanes));
+  T elements[kLanes];
+  std::memcpy(elements, &bits, sizeof elements);
   return load(elements);
 }
 
@@ -91,7 +110,13 @@ template <class T>
 __attribute__((noinline)) void store_few(T* to, Vec x, int count) {
   T elements[kLanes];
   store(elements, x);
+#if USE_AVX512
+  __m512i bits = {};
+  std::memcpy(&bits, elements, sizeof elements);
+  _mm512_mask_storeu_epi8(to, ~0ull >> (64 - count * sizeof(T)), bits);
+#else
   std::copy_n(elements, count, to);
+#endif
 }
 
 template <class T>

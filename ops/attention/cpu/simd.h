@@ -76,7 +76,7 @@ INLINE Vec larger(Vec a, Vec b) {
 #endif
 }
 
-// e^x for x <= 0, within 3 ulp near 0. NaN stays NaN. Below about 2^-96 the result is exactly zero, so a
+// e^x for x <= 0. NaN stays NaN. Below about 2^-96 the result is exactly zero, so a
 // masked key weighs nothing and no product meets the slow path of denormal numbers.
 INLINE Vec exp_nonpositive(Vec x) {
   constexpr float kLog2E = 1.44269504f;

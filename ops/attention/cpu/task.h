@@ -1,7 +1,8 @@
 // A call of attention, and the piece of it that one thread does at a time.
 //
 // The query heads that share a key head are taken together. Their queries are the *rows* of that
-// key head, ordered by position and then by head, so neighbouring rows end at the same causal limit.
+// key head, ordered by position and then by head, so neighbouring rows end at the same causal
+// limit.
 #pragma once
 
 #include <vector>
@@ -53,7 +54,7 @@ struct Task {
 };
 
 // The most keys that a kernel takes at a time.
-constexpr int kMaxBlock = 128;
+constexpr int kMaxBlock = 256;
 
 // How much of a block of keys a mask leaves for some rows.
 struct Visible {
@@ -63,7 +64,8 @@ struct Visible {
 
 inline Visible visible_keys(const View& mask, const Row* rows, int row_count, int64_t first,
                             int keys) {
-  if (!mask.data || mask.dtype != DType::Bool || mask.step != 1) return {keys, mask.data != nullptr};
+  if (!mask.data || mask.dtype != DType::Bool || mask.step != 1)
+    return {keys, mask.data != nullptr};
   uint8_t any[kMaxBlock] = {}, all[kMaxBlock];
   std::memset(all, 1, sizeof all);
   for (int r = 0; r < row_count; ++r) {
@@ -110,7 +112,8 @@ inline void pack_rows(const View& view, const char* first_row, int rows, int len
       int e = 0;
       for (; step == 1 && e + 16 <= length; e += 16, slab += slab_step) {
         __builtin_prefetch(reinterpret_cast<const char*>(row + e) + 8 * position);
-        UNROLL for (int i = 0; i < 16; i += kLanes) store(slab + i, load(row + e + i));
+        UNROLL for (int i = 0; i < 16; i += kLanes)
+          store(slab + i, load(row + e + i));
       }
       for (; e < length; e += kLanes) {
         store(to + j * row_step + e / 16 * slab_step + e % 16, load_part(row, step, e, length));
@@ -125,14 +128,17 @@ template <int Rows, int Columns, class T>
 INLINE void multiply(const float* a, int64_t a_row, int64_t a_step, const T* b, int64_t b_step,
                      int depth, Vec (&sums)[Rows][Columns]) {
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] = Vec{};
+    UNROLL for (int c = 0; c < Columns; ++c)
+      sums[r][c] = Vec{};
   }
   do {
     Vec line[Columns];
-    UNROLL for (int c = 0; c < Columns; ++c) line[c] = load(b + c * kLanes);
+    UNROLL for (int c = 0; c < Columns; ++c)
+      line[c] = load(b + c * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec factor = splat(a[r * a_row]);
-      UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] = multiply_add(factor, line[c], sums[r][c]);
+      UNROLL for (int c = 0; c < Columns; ++c)
+        sums[r][c] = multiply_add(factor, line[c], sums[r][c]);
     }
     a += a_step, b += b_step;
   } while (--depth);
