@@ -35,6 +35,29 @@ def _unet_method(model: torch.nn.Module, name: str, /, *args: Any, **kwargs: Any
     return result.contiguous() if isinstance(result, torch.Tensor) else result
 
 
+class _PassesFor(type):
+    """A wrapper's type equals its model's, since `from_pipe` asks `type(vae) in expected`."""
+
+    _model_class: type
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls._model_class
+
+    # Not the model class's, so that tables keyed by type keep the two apart.
+    __hash__ = type.__hash__
+
+
+@functools.cache
+def _class_for(wrapper: type, model: type) -> type:
+    names = {"_model_class": model, "__module__": wrapper.__module__, "__doc__": wrapper.__doc__}
+    return _PassesFor(wrapper.__name__, (wrapper,), names)
+
+
+def _declared_class(wrapper: object) -> type:
+    kind = type(wrapper)
+    return kind.__bases__[0] if isinstance(kind, _PassesFor) else kind
+
+
 class GraphedModel(torch.nn.Module):
     """A proxy. All but a few names are the wrapped model's, `__class__` and `__dict__` included.
 
@@ -68,6 +91,8 @@ class GraphedModel(torch.nn.Module):
         self.wrapped = model.wrapped if isinstance(model, GraphedModel) else model
         self.enable_cuda_graph = enable_cuda_graph
         self._runners = {}
+        kind: type = type(self.wrapped)
+        object.__setattr__(self, "__class__", _class_for(_declared_class(self), kind))
 
     def __getattribute__(self, name: str) -> Any:
         if name in type(self)._OWN:
@@ -108,7 +133,7 @@ class GraphedModel(torch.nn.Module):
         return f"{type(self).__name__}({self.wrapped!r})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return type(self), (self.wrapped, self.enable_cuda_graph)
+        return _declared_class(self), (self.wrapped, self.enable_cuda_graph)
 
     def _add_runner(self, method: str, function: Callable[..., Any] = _class_method) -> None:
         model = self.wrapped

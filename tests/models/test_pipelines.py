@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
+from diffusers import StableDiffusionImg2ImgPipeline, UNet2DConditionModel
 from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
+from diffusers.models.unets import unet_2d_blocks
 from torch.testing import assert_close
 
 from tests.models import adapters
@@ -166,6 +168,11 @@ def test_the_pipeline_may_be_moved_and_cast(twins, graph_device):
     twins.agree()
 
 
+def test_another_pipeline_may_be_made_from_its_parts(twins):
+    twins.stock, twins.ours = (StableDiffusionImg2ImgPipeline.from_pipe(pipe) for pipe in twins)
+    twins.differ()
+
+
 def test_saved_files_are_the_stock_pipelines(twins, tmp_path):
     saved = []
     for name, pipe in zip(("stock", "ours"), twins, strict=True):
@@ -253,6 +260,22 @@ def test_a_users_processor_and_hook_run_on_every_step(twins, caplog):
     assert "mid_block.resnets.0.norm1 has the hook" in caplog.text
     assert calls == ["processor"] * 3 + ["hook"] * 3
     twins.agree()
+
+
+def test_a_patch_to_the_librarys_code_takes_effect(twins, monkeypatch):
+    def shifted(self, sample, timestep):
+        return stock(self, sample, timestep) + shift
+
+    stock, plain = UNet2DConditionModel.get_time_embed, twins.last
+    with monkeypatch.context() as patch:
+        patch.setattr(UNet2DConditionModel, "get_time_embed", shifted)
+        for shift in (1.0, 2.0):  # noqa: B007
+            twins.differ(replays=())
+    for pipe in twins:
+        pipe.enable_freeu(s1=0.9, s2=0.2, b1=1.5, b2=1.6)
+    twins.differ()
+    monkeypatch.setattr(unet_2d_blocks, "apply_freeu", lambda _, x, skip, **scales: (x, skip))
+    assert_close(twins.differ(), plain, rtol=0, atol=TOLERANCE)
 
 
 def test_a_callback_may_change_the_model_between_steps(twins):

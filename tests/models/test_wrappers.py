@@ -150,6 +150,7 @@ def test_a_wrapper_passes_for_its_model():
     vae = pipelines.vae()
     wrapper = GraphedVAE(vae)
     assert isinstance(wrapper, AutoencoderKL)
+    assert isinstance(wrapper, GraphedVAE)
     assert wrapper.post_quant_conv is vae.post_quant_conv
     assert (wrapper.config, wrapper.vae, wrapper.device) == (vae.config, vae, vae.device)
     assert not any(weight.requires_grad for weight in vae.parameters())

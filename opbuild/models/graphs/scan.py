@@ -21,9 +21,10 @@ import torch
 
 from opbuild.models.graphs.tree import CONSTANTS, PLAIN_TENSORS, NotCapturableError
 
+_MODEL_LIBRARIES = frozenset({"diffusers", "transformers", "peft"})
 # Their code reads only its arguments and the attributes of its objects.
 _LIBRARIES = frozenset(
-    {"torch", "diffusers", "transformers", "peft", "huggingface_hub", "opbuild"}
+    {"torch", "opbuild", "huggingface_hub", "typing_extensions", *_MODEL_LIBRARIES}
     | sys.stdlib_module_names - {"__main__"}
 )
 # Their objects hold caches and locks that change without changing any result.
@@ -85,6 +86,10 @@ def package_of(code: object) -> str:
     return str(name).partition(".")[0]
 
 
+def _is_library(code: object) -> bool:
+    return package_of(code) in _LIBRARIES
+
+
 @functools.lru_cache(maxsize=1024)
 def _globals_read(code: types.CodeType) -> tuple[str, ...]:
     names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
@@ -117,10 +122,11 @@ class Scan:
         """The embeddings and the modules above them: these decide which indices are in range."""
         self.proxies: dict[int, object] = {}
         self._seen: dict[int, tuple[int, object]] = {}
+        self._globals: set[int] = set()
         self._path: list[torch.nn.Module] = []
         try:
             # Users swap attention kernels by assigning to this module.
-            self._namespace(vars(torch.nn.functional), foreign=False)
+            self._namespace(vars(torch.nn.functional), patches=True)
             for root in roots:
                 self._visit(root)
         except NotCapturableError as error:
@@ -269,22 +275,32 @@ class Scan:
         self._identity(kind)
         if kind.__module__ == "builtins" or kind.__module__.startswith(_OPAQUE):
             return
-        self._namespace(vars(kind), foreign=self._note_origin(kind))
+        names = vars(kind)
+        computes = any(name in names for name in _CALLED)
+        self._namespace(names, values=self._note_origin(kind), patches=computes)
         self._visit(kind.__bases__)
 
-    def _namespace(self, names: Any, foreign: bool) -> None:
+    def _namespace(self, names: Any, *, values: bool = False, patches: bool = False) -> None:
+        """Note which callables it holds, and walk into its values or users' patches if asked."""
         self.containers.append(names)
-        self.contents.append(dict(names))
+        self.contents.append(_copy(names))
         for name, value in list(names.items()):
-            if name in _CALLED or (foreign and not name.startswith("__")):
+            if name.startswith("__") and name not in _CALLED:
+                continue
+            patched = patches and type(value) is types.FunctionType and not _is_library(value)
+            if name in _CALLED or values or patched:
                 self.tokens.append(name)
                 self._visit(value)
-            elif callable(value) and not name.startswith("__"):
+            elif callable(value):
                 self._identity(value)
 
     def _function(self, function: Any) -> None:
         self._identity(function)
         self._visit(vars(function).get("__wrapped__"))
+        names = function.__globals__
+        if package_of(function) in _MODEL_LIBRARIES and id(names) not in self._globals:
+            self._globals.add(id(names))
+            self._namespace(names)
         if not self._note_origin(function):
             return
         self._visit((function.__defaults__, function.__kwdefaults__))
