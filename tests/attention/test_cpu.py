@@ -93,7 +93,7 @@ def test_random_decoding_calls_match_float64(attention):
         {"heads": 4, "kv_heads": 1, "q_len": 1, "kv_len": 4000, "head_dim": 100, "mask": "bool"},
         {"heads": 20, "kv_heads": 1, "q_len": 1, "kv_len": 3000, "dtype": torch.bfloat16},
         {"heads": 2, "kv_heads": 1, "q_len": 9, "kv_len": 3000, "mask": "additive"},
-        {"heads": 3, "kv_heads": 1, "q_len": 600, "kv_len": 610, "head_dim": 16, "causal": True},
+        {"heads": 6, "kv_heads": 3, "q_len": 500, "kv_len": 510, "head_dim": 16, "causal": True},
         {"heads": 1, "q_len": 1545, "kv_len": 77, "head_dim": 40},
     ],
     ids=["one row", "few rows", "one panel", "masked panel", "causal", "many rows"],

@@ -40,11 +40,13 @@ Plan make_plan(const Problem& p) {
   const int64_t fewest = ceil_div<int64_t>(rows, kMaxTaskRows);
   Plan best{threads, fewest, 1};
   if (threads == 1) return best;
+  // How long, in mean tasks, the last thread outlasts the others. Causal tasks differ in length.
+  const double straggling = p.causal ? 1.0 : 0.3;
   // Smaller tasks share out more evenly, but each reads its keys and its queries anew.
   const auto time = [&](int64_t row_parts, int64_t key_parts) {
     const double task = double(ceil_div(vectors, row_parts) * kLanes + 16) *
                         (ceil_div(p.kv_len, key_parts) + (key_parts > 1 ? 64 : 16));
-    return (ceil_div(heads * row_parts * key_parts, threads) + 0.3) * task;
+    return (ceil_div(heads * row_parts * key_parts, threads) + straggling) * task;
   };
   const int64_t enough = ceil_div(8 * threads, heads);
   const int64_t most =
@@ -70,10 +72,13 @@ struct Partials {
 
 void run_task(const Problem& p, const Plan& plan, int64_t index, Partials& partials) {
   thread_local Scratch scratch;
-  const int64_t parts = plan.row_parts * plan.key_parts, head = index / parts;
+  const int64_t heads = p.batch * p.kv_heads, piece = index / plan.key_parts;
+  // Under the causal rule late rows take longest, so those of every head go first. Otherwise one
+  // head's tasks go together, and share its keys in the cache.
+  const bool late_first = p.causal && plan.threads > 1;
+  const int64_t head = late_first ? piece % heads : piece / plan.row_parts;
+  const int64_t row_part = late_first ? plan.row_parts - 1 - piece / heads : piece % plan.row_parts;
   const int64_t b = head / p.kv_heads, kv_head = head % p.kv_heads;
-  // Late rows first: under the causal rule they take longest.
-  const int64_t row_part = plan.row_parts - 1 - index % parts / plan.key_parts;
   const int64_t key_part = index % plan.key_parts;
   const int64_t all_rows = p.group * p.q_len, vectors = ceil_div<int64_t>(all_rows, kLanes);
   const int64_t first = vectors * row_part / plan.row_parts * kLanes;
