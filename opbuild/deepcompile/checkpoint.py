@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.optim import Optimizer
 
 from opbuild.deepcompile import checkpoint_folder
@@ -52,7 +54,7 @@ def save_checkpoint(
         state["contents"] = buffer.getvalue()
     number = _on_first_rank(engine, root, lambda: checkpoint_folder.reserve(root))
     with _transfer(f"write a checkpoint to {root}"):
-        dcp.save(state, checkpoint_id=checkpoint_folder.save_folder(root, number), **_ranks(engine))
+        save(state, checkpoint_id=checkpoint_folder.save_folder(root, number), **_ranks(engine))
     _on_first_rank(engine, root, lambda: checkpoint_folder.publish(root, number))
 
 
@@ -68,7 +70,7 @@ def load_checkpoint(
     folder = checkpoint_folder.current(Path(path))
     header: dict[str, Any] = {"contents": b""}
     with _transfer(f"read the checkpoint in {folder}"):
-        dcp.load(header, checkpoint_id=folder, **_ranks(engine))
+        load(header, checkpoint_id=folder, **_ranks(engine))
     contents = torch.load(io.BytesIO(header["contents"]), map_location="cpu", weights_only=False)
 
     state: dict[str, Any] = {"model": _model_entries(engine, model)}
@@ -79,7 +81,7 @@ def load_checkpoint(
             engine, optimizer, contents["optimizer"]
         )
     with _transfer(f"read the checkpoint in {folder}"):
-        dcp.load(state, checkpoint_id=folder, **_ranks(engine))
+        load(state, checkpoint_id=folder, **_ranks(engine))
     engine.handle.reset(engine.id)
     # Tensors were filled in place. This delivers the rest, such as a module's extra state.
     others = {
@@ -107,7 +109,7 @@ def _transfer(what: str) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
             yield
-    except dcp.CheckpointException as error:  # a BaseException
+    except CheckpointException as error:  # a BaseException
         rank, (cause, _) = next(iter(error.failures.items()))
         raise OpBuildError(
             f"Rank {rank} could not {what}: {cause!r}.\n"

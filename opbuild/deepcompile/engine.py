@@ -14,6 +14,7 @@ from opbuild.deepcompile import calls, directory, graph_ops, ladder, runtime
 from opbuild.deepcompile.errors import BudgetError
 from opbuild.deepcompile.footprint import Footprint
 from opbuild.deepcompile.gradients import mark_gradients
+from opbuild.deepcompile.lost_writes import LostWrites
 from opbuild.deepcompile.meter import Meter
 from opbuild.deepcompile.optimizer_state import OptimizerStates
 from opbuild.deepcompile.params import Param
@@ -51,6 +52,7 @@ class Engine:
         self._syncing = True
         self._in_forward = self._in_backward = self._stale = False
         self._trainable = [param.shard.requires_grad for param in params]
+        self.lost_writes = LostWrites()
         self._meter = Meter(settings)
         copies = 2 if peers.backend == "gloo" else 1
         work = Workload(self._sizes(), (), peers.world, settings.bucket_bytes, copies)
@@ -148,6 +150,7 @@ class Engine:
         return result
 
     def _start_forward(self) -> None:
+        self.lost_writes.check()
         training = torch.is_grad_enabled()
         self.planner.start(training)
         if self._trainable != [param.shard.requires_grad for param in self.params]:
@@ -179,6 +182,7 @@ class Engine:
             dc.allgather_param(param.shard, param.shape, param.dtype), param.shard
         )
         dc.release_param(weight, param.shard)
+        self.lost_writes.watch(param.name, weight)
         return weight
 
     # Backward
@@ -213,7 +217,7 @@ class Engine:
         shards: list[Tensor] = [param.shard for param in self.params if param.shard.requires_grad]
         try:
             edges = [torch.autograd.graph.get_gradient_edge(shard).node for shard in shards]
-            wanted = [torch._C._will_engine_execute_node(node) for node in edges]  # type: ignore[attr-defined]
+            wanted = [torch._C._will_engine_execute_node(node) for node in edges]
         except RuntimeError as error:
             raise UnsupportedError(
                 "torch.autograd.grad() cannot return the gradient of a shard.\n"

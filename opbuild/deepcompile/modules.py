@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ class _Gather(torch.autograd.Function):
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _read_eagerly(shard: Tensor) -> Any:
-    return shard if _printing.active else _Gather.apply(shard)
+    return shard if _printing.active else _Gather.apply(shard)  # type: ignore[no-untyped-call]
 
 
 def _gathering_property(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> property:
@@ -55,14 +55,14 @@ def _gathering_property(name: str, shape: tuple[int, ...], dtype: torch.dtype) -
 
 
 @functools.cache
-def _sharded_class(base: type[nn.Module], weights: tuple[Weight, ...]) -> type[nn.Module]:
+def _sharded_class(base: Any, weights: tuple[Weight, ...]) -> type[nn.Module]:
     """Like modules get one class, so that they can share compiled graphs."""
 
     def extra_repr(module: nn.Module) -> str:
         # Many modules look at their weights here, and one rank alone may print the model.
         before, _printing.active = _printing.active, True
         try:
-            return base.extra_repr(module)
+            return str(base.extra_repr(module))
         finally:
             _printing.active = before
 
@@ -75,4 +75,4 @@ def _sharded_class(base: type[nn.Module], weights: tuple[Weight, ...]) -> type[n
 
 
 def gather_on_read(module: nn.Module, weights: Iterable[Weight]) -> None:
-    module.__class__ = _sharded_class(type(module), tuple(weights))
+    module.__class__ = _sharded_class(cast(Any, type(module)), tuple(weights))

@@ -74,7 +74,7 @@ def aliased_input(node: Node) -> Node | None:
         target.name(), "CompositeImplicitAutograd"
     )
     if may_copy and isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor):
-        return source if torch._C._is_alias_of(before, after) else None
+        return source if before.untyped_storage() is after.untyped_storage() else None
     return source
 
 
@@ -139,7 +139,7 @@ def is_release_node(node: Node) -> bool:
 
 def exclude_from_act_offload(node: Node) -> bool:
     """Tell whether the node is a comparison, a size or an item of a tuple."""
-    name = op_name(node).partition("::")[2] or getattr(node.target, "__name__", node.target)
+    name = op_name(node).partition("::")[2] or str(getattr(node.target, "__name__", node.target))
     return node.op in ("call_function", "call_method") and name in _NEVER_OFFLOADED
 
 

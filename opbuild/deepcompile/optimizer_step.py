@@ -7,10 +7,9 @@ next arrives and the last leaves.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -70,7 +69,8 @@ def shards_by_engine(optimizer: Optimizer) -> dict[Engine, list[int]]:
 
 def _adopt(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Put our hooks closest to the step, so that the user's own see the optimizer as it is."""
-    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    before: Any = optimizer._optimizer_step_pre_hooks  # both are OrderedDicts
+    after: Any = optimizer._optimizer_step_post_hooks
     if _before_step not in before.values():
         if not shards_by_engine(optimizer):
             return
@@ -117,10 +117,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     elif budgeted:
         for engine, indices in budgeted.items():
             _ChunkedStep(optimizer, engine).run(indices)
-        # torch runs the step next, and must find only what is still to do.
-        vars(optimizer)[_HIDDEN] = [group["params"] for group in optimizer.param_groups]
-        for group in optimizer.param_groups:
-            group["params"] = [p for p in group["params"] if find_engine(p) not in budgeted]
+        groups = optimizer.param_groups
+        if rest := [p for g in groups for p in g["params"] if find_engine(p) not in budgeted]:
+            _step_only(optimizer, rest)
+        # torch runs the step next, and must find nothing left to do.
+        vars(optimizer)[_HIDDEN] = [group["params"] for group in groups]
+        for group in groups:
+            group["params"] = []
     return replaced
 
 
@@ -135,14 +138,16 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         engine.states.observe(optimizer, stepped)
 
 
-@contextlib.contextmanager
-def _only(optimizer: Optimizer, shards: Sequence[Tensor]) -> Iterator[None]:
+def _step_only(optimizer: Optimizer, shards: Sequence[Tensor]) -> None:
+    step = type(optimizer).step
+    while getattr(step, "hooked", False):  # the hooks are already running
+        step = step.__wrapped__  # type: ignore[attr-defined]
     groups, wanted = optimizer.param_groups, set(map(id, shards))
     everything = [group["params"] for group in groups]
     try:
         for group in groups:
             group["params"] = [param for param in group["params"] if id(param) in wanted]
-        yield
+        step(optimizer)
     finally:
         for group, params in zip(groups, everything, strict=True):
             group["params"] = params
@@ -164,10 +169,6 @@ class _ChunkedStep:
         planned = step_chunks(work.params, work.bucket_bytes // work.world)
         planned.append(sorted(due.difference(*planned)))  # frozen since their backward pass
         chunks = [chunk for whole in planned if (chunk := [i for i in whole if i in due])]
-        # The hooks wrap the outermost layer, and must not run again.
-        step = type(self.optimizer).step
-        while getattr(step, "hooked", False):
-            step = step.__wrapped__  # type: ignore[attr-defined]
         leaving: list[Tensor] = []
         try:
             if chunks:
@@ -175,8 +176,7 @@ class _ChunkedStep:
             for chunk, following in zip(chunks, [*chunks[1:], []], strict=False):
                 self.compute.wait_stream(self.inbound)
                 self._fetch(following)
-                with _only(self.optimizer, [params[index].shard for index in chunk]):
-                    step(self.optimizer)
+                _step_only(self.optimizer, [params[index].shard for index in chunk])
                 if leaving:
                     self.compute.wait_stream(self.outbound)
                 leaving = self._send(chunk)

@@ -55,6 +55,15 @@ def find_params(model: nn.Module, compute_dtype: torch.dtype | None) -> list[Par
     return list(found.values())
 
 
+def check_device(params: list[Param], device: torch.device) -> None:
+    for param in params:
+        if param.shard.device.type == device.type and param.shard.device != device:
+            raise InputError(
+                f"'{param.name}' is on {param.shard.device}, but the current device is {device}.\n"
+                "  Call get_accelerator().set_device(local_rank) before building the model."
+            )
+
+
 def _check_module(path: str, module: nn.Module) -> None:
     where = f"'{path}'" if path else "The model"
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
@@ -73,7 +82,7 @@ def _check_module(path: str, module: nn.Module) -> None:
 def _check_parameter(name: str, value: Tensor) -> None:
     if is_shard(value):
         raise InputError(f"'{name}' is already sharded. Call shard() once, on the whole model.")
-    if isinstance(value, nn.parameter.UninitializedTensorMixin):
+    if nn.parameter.is_lazy(value):
         raise InputError(
             f"'{name}' is lazy and has no shape yet. Run the model once before shard()."
         )

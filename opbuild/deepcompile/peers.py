@@ -51,7 +51,7 @@ class Peers:
             with self._waiting_for("shard()"):
                 store = dist.distributed_c10d._get_process_group_store(group)
                 number = store.add(f"opbuild/models/{self.rank}", 1)
-                ours = dist.PrefixStore(f"opbuild/control/{number}", store)
+                ours = torch._C._distributed_c10d.PrefixStore(f"opbuild/control/{number}", store)
                 self._control = dist.ProcessGroupGloo(ours, self.rank, self.world, timeout)
 
     @contextlib.contextmanager

@@ -10,6 +10,8 @@ from opbuild.deepcompile.runtime import logger
 from opbuild.deepcompile.sizes import format_bytes
 from opbuild.deepcompile.timeline import Choice, ParamSizes, Run, Workload, simulate
 
+_GRAIN = 8 << 20
+
 
 @dataclass(frozen=True)
 class Proposal:
@@ -70,7 +72,7 @@ class Planner:
         work = self._as_run() if new else self.work
         # What eager code saves for the backward pass is in no graph, so it has to be measured.
         other = unaccounted() if work.eager else 0
-        other -= _saved_bytes(work, choice) if other else 0
+        other = _rounded(other - _saved_bytes(work, choice)) if other else 0
         if new:
             self._record(replace(work, other=max(work.other, other)))
         else:
@@ -84,7 +86,7 @@ class Planner:
         params: tuple[ParamSizes, ...] | None = None,
     ) -> None:
         """Plan again if the device holds more than expected, or the parameters' needs changed."""
-        work = self.work
+        work, other = self.work, _rounded(other)
         grown = other > work.other + (self.budget // 500 if self.known else 0)
         self.work = replace(
             work,
@@ -149,6 +151,11 @@ class Planner:
         if self.strict and (least := ladder.least_budget(work)) > self.budget:
             return Proposal(low, least)
         return Proposal(ladder.highest_fitting(work, self.budget, low))
+
+
+def _rounded(other: int) -> int:
+    """Coarsely, so that a stray small tensor does not invalidate a least budget that was stated."""
+    return -(-other // _GRAIN) * _GRAIN
 
 
 def _saved_bytes(work: Workload, choice: Choice) -> int:

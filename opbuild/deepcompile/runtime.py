@@ -41,7 +41,7 @@ def is_deepcompile_supported() -> bool:
     builder = get_accelerator().create_op_builder("deepcompile")
     return (
         dist.is_available()
-        and torch._dynamo.is_dynamo_supported()
+        and torch._dynamo.eval_frame.is_dynamo_supported()
         and builder is not None
         and builder.is_compatible()
     )

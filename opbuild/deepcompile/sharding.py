@@ -18,7 +18,7 @@ from opbuild.deepcompile.directory import ENGINE, engine_of
 from opbuild.deepcompile.engine import Engine
 from opbuild.deepcompile.materialize import make_shards
 from opbuild.deepcompile.modules import Weight, gather_on_read
-from opbuild.deepcompile.params import Param, find_params
+from opbuild.deepcompile.params import Param, check_device, find_params
 from opbuild.deepcompile.peers import Peers, default_group
 from opbuild.deepcompile.runtime import get_deepcompile_handle
 from opbuild.deepcompile.sizes import parse_bytes
@@ -68,6 +68,7 @@ def shard(
     accelerator = get_accelerator()
     group = default_group(accelerator, patience) if group is None else group
     device = torch.empty(0, device=accelerator.current_device_name()).device
+    check_device(params, device)
     peers = Peers(group, device, patience)
     chosen = settings.Settings(accelerator, device, backend, budget, compute_dtype, bucket_bytes)
     _agree_on_model(model, params, peers, chosen)

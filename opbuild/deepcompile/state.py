@@ -16,6 +16,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     With `rank0_only`, the other ranks get an empty dict and spare their memory.
     """
     engine = engine_of(model)
+    engine.lost_writes.check()
     engine.agree("full_state_dict()")
     wanted = engine.peers.rank == 0 or not rank0_only
     state = model.state_dict(keep_vars=True)

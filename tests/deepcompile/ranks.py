@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-import multiprocessing
+import multiprocessing.connection
 import os
 import time
 import traceback
@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 import opbuild
 
-_context = multiprocessing.get_context("forkserver")
+# Forking after the imports saves seconds for each rank, but such a child cannot use CUDA.
+_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _context.set_forkserver_preload(
     [
         "pytest",

@@ -69,7 +69,23 @@ class Recurrent(nn.Module):
         return self.lstm(self.embed(tokens))[0].square().mean()
 
 
-@pytest.mark.parametrize("build", [Mixed, Recurrent])
+class Interrupted(nn.Module):
+    """A weight that crosses a graph break, a layer in two graphs, and an empty parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(VOCAB, 5)
+        self.linear = nn.utils.parametrizations.weight_norm(nn.Linear(5, 5))
+        self.empty = nn.Parameter(torch.empty(0))
+
+    def forward(self, tokens):
+        weight = self.embed.weight
+        x = self.linear(weight[tokens]).tanh()
+        torch._dynamo.graph_break()
+        return (self.linear(x) @ weight.t()).square().mean()
+
+
+@pytest.mark.parametrize("build", [Mixed, Recurrent, Interrupted])
 @on_ranks(2, 3)
 def test_other_architectures_match_a_single_process(group, build):
     sharded, plain = pair(seeded(build), group)

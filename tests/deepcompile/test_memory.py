@@ -58,7 +58,6 @@ def test_the_peak_is_under_the_budget_and_near_the_estimate(tmp_path, backend):
     factors = [(1, 2), (1.5, 2), (2.2, 1), (2.6, 2), (9, 2)]
     with Ranks(tmp_path, 1, backend=None) as ranks:
         (results,) = ranks.run(_measure_as_one_of_four, backend=backend, factors=factors)
-    print([(measured, plan.peak, plan.budget) for measured, plan in results])
     for measured, plan in results:
         assert measured <= plan.budget, plan
         assert measured == pytest.approx(plan.peak, rel=0.1), plan

@@ -24,6 +24,7 @@ from tests.deepcompile.models import (
     pair,
     seeded,
     tightest_pair,
+    tokens,
     train_both,
 )
 from tests.deepcompile.ranks import Ranks, on_ranks
@@ -145,6 +146,11 @@ def test_misuse_of_a_sharded_model_is_named():
         copy.deepcopy(model)
     with pytest.raises(InputError, match="not a sharded model"):
         dc.full_state_dict(model.head)
+    expected = model(tokens(0))
+    nn.init.zeros_(model.head.weight)
+    with pytest.raises(UnsupportedError, match=r"'head.weight' was changed in place"):
+        model(tokens(0))
+    assert model(tokens(0)) == expected
     with pytest.raises(InputError, match="moved, cast or resized"):
         _ = model.double().head.weight
 

@@ -103,7 +103,7 @@ def test_gradients_waiting_under_no_sync_are_stepped_or_discarded(group):
 
 
 @pytest.mark.parametrize("norm", [2.0, float("inf")])
-@pytest.mark.parametrize("way", ["ours", "torch", "torch without foreach"])
+@pytest.mark.parametrize("way", ["ours", "torch"])
 @on_ranks(3)
 def test_clipping_uses_the_norm_over_all_ranks(group, way, norm):
     sharded, plain = pair(net(), group)
@@ -112,10 +112,9 @@ def test_clipping_uses_the_norm_over_all_ranks(group, way, norm):
     if way == "ours":
         found = dc.clip_grad_norm_(sharded, 0.01, norm)
     else:
-        found = torch.nn.utils.clip_grad_norm_(sharded.parameters(), 0.01, norm, foreach=None)
-        if way == "torch":
-            whole = torch._foreach_norm([param.grad for param in sharded.parameters()], norm)
-            assert torch.linalg.vector_norm(torch.stack(whole), norm) == pytest.approx(0.01, 1e-3)
+        found = torch.nn.utils.clip_grad_norm_(sharded.parameters(), 0.01, norm)
+    norms = torch._foreach_norm([param.grad for param in sharded.parameters()], norm)
+    assert torch.linalg.vector_norm(torch.stack(norms), norm) == pytest.approx(0.01, 1e-3)
     expected = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.01, norm)
     assert expected > 0.01
     torch.testing.assert_close(found, expected)
@@ -185,6 +184,17 @@ def test_closures_schedulers_and_hooks_see_one_ordinary_step(device):
                 optimizer.register_step_pre_hook(count)
         assert seen == [len(list(plain.parameters()))] * 5
         assert losses == sorted(losses, reverse=True)
+    assert_same_weights(sharded, plain)
+
+
+def test_an_optimizer_may_have_other_parameters_too(device):
+    sharded, plain = tightest_pair(net())
+    scales = [torch.ones((), device=device, requires_grad=True) for _ in range(2)]
+    for model, scale in zip((sharded, plain), scales, strict=True):
+        optimizer = adam([*model.parameters(), scale])
+        (model(tokens(0).to(device)) * scale).backward()
+        optimizer.step()
+    assert scales[0].item() == pytest.approx(scales[1].item()) != 1
     assert_same_weights(sharded, plain)
 
 
@@ -276,3 +286,12 @@ def test_the_prologue_runs_hooks_once_and_sets_the_boundary():
     assert len(calls) == 2
     sum(plain(tokens(seed).to(plain.head.weight.device)) for seed in range(3)).backward()
     assert_same_gradients(sharded, plain, None)
+
+
+def test_two_sharded_models_in_one_backward_pass(device):
+    pairs = [pair(block) for block in net().blocks]
+    x = torch.randn(3, 11, device=device, requires_grad=True)
+    for first, second in zip(*pairs, strict=True):
+        second(first(x) + first(2 * x)).sum().backward()
+    for sharded, plain in pairs:
+        assert_same_gradients(sharded, plain, None)

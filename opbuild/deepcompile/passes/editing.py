@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from opbuild.deepcompile.nodes import get_input_nodes, op_name, tensor_meta_size
+from opbuild.deepcompile.nodes import op_name, tensor_meta_size
 
 GATHER = "opbuild_dc::gather"
 SCATTER = "opbuild_dc::scatter"
@@ -53,9 +54,8 @@ def add_call(before: Node, op: Any, *args: Any, comm: bool = False) -> Node:
     graph = before.graph
     with graph.inserting_before(before):
         node = graph.call_function(op, args)
-    mode = detect_fake_mode([source.meta.get("val") for source in get_input_nodes(graph)[:8]])
-    assert mode is not None
-    with mode:
-        node.meta["val"] = op(*map_arg(args, lambda source: source.meta["val"]))
+    values = map_arg(args, lambda source: source.meta["val"])
+    with detect_fake_mode(values) or contextlib.nullcontext():
+        node.meta["val"] = op(*values)
     node.meta["comm"] = comm
     return node

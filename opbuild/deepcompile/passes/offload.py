@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ _WORTHWHILE = 1 / 8  # of the mean size: smaller tensors cost more in calls than
 
 def _dim_order(value: Tensor) -> list[int] | None:
     """The dimensions from outermost to innermost, if the tensor has no gaps or overlaps."""
-    order = sorted(range(value.dim()), key=lambda dim: -hint(value.stride(dim)))
+    order = sorted(range(value.dim()), key=lambda dim: -hint(value.stride()[dim]))
     expected = 1
     for dim in reversed(order):
         size = value.size(dim)
@@ -41,9 +42,9 @@ def _dim_order(value: Tensor) -> list[int] | None:
 
 def _candidates(forward: Graph, backward: Graph, outputs: int, device: torch.device) -> list[Node]:
     """Saved tensors whose storage nothing else holds, in the order they are made."""
-    results = [node for node in forward.output_node().args[0] if isinstance(node, Node)]  # type: ignore[union-attr]
-    holders = Counter(map(base_of, results))
-    saved = {node.name: node for node in forward.output_node().args[0][outputs:]}  # type: ignore[index,union-attr]
+    results: Any = forward.output_node().args[0]
+    holders = Counter(base_of(node) for node in results if isinstance(node, Node))
+    saved: dict[str, Node] = {node.name: node for node in results[outputs:]}
     found = []
     for name in get_activation_node_names(backward, [], saved):
         node = saved[name]

@@ -1,0 +1,32 @@
+"""Notices in-place writes to weights that eager code gathered. They never reach the shard."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from opbuild.errors import UnsupportedError
+
+
+class LostWrites:
+    def __init__(self) -> None:
+        self._probes: dict[str, tuple[Tensor, int]] = {}
+
+    def watch(self, name: str, weight: Tensor) -> None:
+        if weight.is_inference() or self._was_written(name):
+            return
+        probe = weight.detach()
+        probe.data = weight.new_empty(0)  # keeps the weight's version counter, and not its memory
+        self._probes[name] = (probe, probe._version)
+
+    def _was_written(self, name: str) -> bool:
+        return name in self._probes and self._probes[name][0]._version != self._probes[name][1]
+
+    def check(self) -> None:
+        written = [name for name in self._probes if self._was_written(name)]
+        self._probes.clear()
+        if written:
+            raise UnsupportedError(
+                f"'{written[0]}' was changed in place through its module, which changes only a "
+                "gathered copy.\n"
+                "  Do it before shard(), or use load_state_dict() or the shards in parameters()."
+            )
