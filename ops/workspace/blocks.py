@@ -41,7 +41,8 @@ class Block:
         with torch.inference_mode(False):
             self.tensor = memory.aligned_empty(shape, dtype, device).zero_()
         # Without this, torch.compile gives up its graphs for a function that writes the block.
-        torch._dynamo.mark_static_address(self.tensor, guard=False)
+        # It is all that mark_static_address does, without the second or more of importing dynamo.
+        vars(self.tensor)["_dynamo_static_input_type"] = "unguarded"
         self._watcher = watcher
         self._streams = {memory.current_stream(self.tensor.device)}
         with _lock:

@@ -122,6 +122,13 @@ def test_append_traces_in_one_graph(workspace, device):
         step(*steps[0], torch.tensor(9, device=device))
 
 
+def test_a_block_carries_torch_compiles_mark_for_a_fixed_address(cpu):
+    marked = torch.empty(1)
+    torch._dynamo.mark_static_address(marked, guard=False)
+    block = small_cache(opbuild.load_op("workspace"), cpu)._blocks[0]
+    assert vars(block.tensor) == vars(marked) != {}
+
+
 BAD_APPENDS = {
     "layers 0 to 1": lambda c, k, v: c.append(2, k, v),
     "layer -1": lambda c, k, v: c.append(-1, k, v),

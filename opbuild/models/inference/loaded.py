@@ -22,8 +22,6 @@ def op_for(name: str, device: torch.device) -> Any:
     return getattr(_ops, _load(name, device.type))
 
 
-# torch.compile runs this instead of tracing it, so a module's first call can be a compiled one.
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _load(name: str, device_type: str) -> str:
     slot = f"{name}_{device_type}"
     accelerator = get_accelerator(device_type)
@@ -31,3 +29,8 @@ def _load(name: str, device_type: str) -> str:
         setattr(_ops, slot, load_op(name, device=device_type))
         _accelerators[slot] = accelerator
     return slot
+
+
+# torch.compile runs `_load` instead of tracing it, so a module's first call can be a compiled one.
+# This is all that assume_constant_result does, without the second or more of importing dynamo.
+vars(_load)["_dynamo_marked_constant"] = True
