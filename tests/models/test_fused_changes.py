@@ -17,6 +17,7 @@ from torch import nn
 
 from opbuild.errors import InputError, ToolchainError
 from opbuild.models.fused import batching, fuse, fusion_of, layers, ops
+from opbuild.models.fused.forward import stock_name
 from opbuild.ops.spatial import SpatialInference
 from tests.models import pipelines
 from tests.models.test_fused import clip_call, error, noise, unet_call
@@ -321,6 +322,30 @@ def test_an_unknown_block_stays_stock_and_meets_row_major_images():
     assert "forward" not in vars(block)
     assert block.conv1.weight.is_contiguous()
     assert error(call(fused), call(stock)) < 2e-5
+
+
+@pytest.mark.parametrize("path", ["up_blocks.1.attentions.0", "decoder.mid_block"])
+def test_an_unknown_block_inside_a_fused_one_meets_row_major_images(path):
+    is_vae = path.startswith("decoder")
+    model = pipelines.vae() if is_vae else pipelines.unet()
+    run = (lambda model: model.decode(noise(1, 4, 4, 4))[0]) if is_vae else call
+    expected, block = run(model), model.get_submodule(path)
+
+    class Flattening(type(block)):
+        def forward(self, x, *args, **kwargs):
+            return super().forward(x.view(-1).view(x.shape), *args, **kwargs)
+
+    block.__class__ = Flattening
+    fuse(model)
+    assert 0 < error(run(model), expected) < 2e-5
+
+
+def test_a_class_that_only_shares_a_name_with_a_known_one_is_unknown():
+    from diffusers.models.autoencoders import autoencoder_dc, vae
+
+    assert stock_name(vae.Decoder) == "diffusers.Decoder"
+    assert stock_name(autoencoder_dc.Decoder) is None
+    assert stock_name(torch.ao.nn.qat.Linear) is None
 
 
 def test_a_unet_of_another_family_keeps_its_results():

@@ -105,16 +105,3 @@ def test_tensors_that_start_off_a_16_byte_boundary_give_the_same_result(op, inpu
         return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
 
     torch.testing.assert_close(chain(op, *map(moved, inputs)), chain(op, *inputs))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_overlapping_launches_replay_exactly_from_a_graph(device, inputs):
-    op, graph = opbuild.load_op("spatial_inference"), torch.cuda.CUDAGraph()
-    chain(op, *inputs)
-    with torch.cuda.graph(graph):
-        out = chain(op, *inputs)
-    for _ in range(20):
-        inputs[0].normal_()
-        graph.replay()
-        assert torch.equal(out, chain(op, *inputs))

@@ -51,7 +51,10 @@ def has_stock_processor(attention: Module) -> bool:
 
 def _batches_of(model: Module) -> tuple[_Batch, _Batch] | None:
     time, prompt = _Batch(), _Batch()
-    for module in model.modules():
+    waiting = [model]
+    while waiting:  # Several times faster than modules(), which also builds every path.
+        module = waiting.pop()
+        waiting += [child for child in reversed(module._modules.values()) if child is not None]
         name = stock_name(type(module))
         # A hook or a processor may change a weight, or still be fetching it, during the call.
         if module is not model and not is_untouched(module):

@@ -147,5 +147,7 @@ IMAGE_SLOTS = frozenset(
     {"down_blocks", "mid_block", "up_blocks", "resnets", "attentions", "upsamplers", "downsamplers"}
 )
 
-# The caller receives what these layers return, so it is row-major.
+# The caller receives what these layers and models return, so it is row-major.
 OUTPUT_SLOTS = frozenset({"conv_out", "quant_conv"})
+VAE_HALVES = frozenset({"diffusers.Encoder", "diffusers.Decoder"})
+ROW_MAJOR_MODELS = VAE_HALVES | {"diffusers.UNet2DConditionModel"}

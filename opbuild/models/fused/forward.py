@@ -12,7 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-_LIBRARIES = ("diffusers", "transformers", "torch")
+# Where the classes that we know are defined. Each library has others of the same names elsewhere.
+_FILES = {
+    "torch.nn.modules": "activation conv dropout linear normalization",
+    "diffusers.models": "activations attention attention_processor autoencoders.autoencoder_kl "
+    "autoencoders.vae controlnets.controlnet controlnets.multicontrolnet downsampling embeddings "
+    "resnet transformers.transformer_2d unets.unet_2d_blocks unets.unet_2d_condition upsampling",
+    "transformers": "activations models.clip.modeling_clip",
+}
+_HOMES = frozenset(f"{top}.{file}" for top, files in _FILES.items() for file in files.split())
 
 
 def stock_name(cls: type, method: str = "forward") -> str | None:
@@ -24,8 +32,8 @@ def stock_name(cls: type, method: str = "forward") -> str | None:
 def _stock_name(cls: type, method: object) -> str | None:
     library = cls.__module__.partition(".")[0]
     home = getattr(method, "__globals__", {}).get("__name__", "")
-    # transformers wraps some methods with its own decorators; containers inherit torch's.
-    if library not in _LIBRARIES or home.partition(".")[0] not in (library, "torch"):
+    # A library may wrap a method with its own decorators.
+    if cls.__module__ not in _HOMES or home.partition(".")[0] != library:
         return None
     return f"{library}.{cls.__name__}"
 
@@ -54,7 +62,10 @@ def runs(module: nn.Module, fused: Callable[..., Any]) -> bool:
     """Whether calling the module would go straight to this fused forward."""
     forward = module.__dict__.get("forward")
     return (
-        type(forward) is FusedForward and forward.fused is fused and is_stock(module, forward.name)
+        type(forward) is FusedForward
+        and forward.fused is fused
+        and not forward.keeps_layout
+        and is_stock(module, forward.name)
     )
 
 

@@ -63,7 +63,8 @@ class _Site:
         return self.name in catalogue.BLOCKS or self.name in catalogue.CONTAINERS
 
     def ancestors(self) -> Iterator[_Site]:
-        if self.owner is not None:
+        """Those that see the images that this module makes."""
+        if self.owner is not None and self.name not in catalogue.ROW_MAJOR_MODELS:
             yield self.owner
             yield from self.owner.ancestors()
 
@@ -105,6 +106,9 @@ def fuse(model: nn.Module) -> Fusion:
         for ancestor in site.ancestors()
     )
     for site, block in chosen:
+        if strangers and site.name in catalogue.VAE_HALVES:
+            fusion.left[site.path] = "it would hand a channels-last image to unknown code"
+            continue
         keeps_layout = strangers or site.slot in catalogue.OUTPUT_SLOTS
         forward = FusedForward(site.module, block.fused, site.name, keeps_layout)
         site.module.__dict__["forward"] = forward

@@ -14,13 +14,8 @@
 namespace spatial {
 namespace {
 
-#ifndef GN_THREADS
-#define GN_THREADS 256
-#define GN_HELD 12
-#define GN_BLOCKS 2
-#endif
-constexpr int kThreads = GN_THREADS;
-constexpr int kHeld = GN_HELD;  // Packs that a thread loads at once.
+constexpr int kThreads = 256;
+constexpr int kHeld = 12;  // Packs that a thread loads at once.
 constexpr int kMaxSlabGroups = 128;
 
 enum class Pass { kWhole, kSums, kApply };
@@ -106,7 +101,7 @@ __device__ void leave_cluster() {
 }
 
 template <int V, Pass kPass>
-__global__ void __launch_bounds__(kThreads, GN_BLOCKS) group_norm_kernel(const Norm p) {
+__global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) {
   __shared__ float2 thread_sums[2][kThreads];  // For a column's first group, and its second.
   __shared__ float2 group_sums[kMaxSlabGroups], moments[kMaxSlabGroups];
   __shared__ float pivots[kMaxSlabGroups];

@@ -35,9 +35,6 @@ bool has_hopper_code() {
   if (device < 64 && versions[device]) return versions[device] >= 90;
   cudaFuncAttributes attributes;
   OPBUILD_CUDA_CHECK(cudaFuncGetAttributes(&attributes, Kernel));
-#if SPATIAL_CARVE
-  cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
-#endif
   if (device < 64) versions[device] = attributes.ptxVersion;
   return attributes.ptxVersion >= 90;
 }

@@ -1,18 +1,16 @@
 // LayerNorm over the last dimension, with the residual add before it.
 //
-// Layout: contiguous rows. Tiling: a power-of-two share of a warp keeps one row in registers, so a
+// Layout: contiguous rows. Tiling: a power-of-two share of a block keeps one row in registers, so a
 // row of 320 leaves no lane idle. Rows that are too wide for that, or ragged, are read three times.
 // Bound: memory, and latency when there are few rows. The variance is taken around the mean.
 #include "launch.cuh"
 
-#ifndef LN_THREADS
-#define LN_THREADS 32768
-#endif
 namespace spatial {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kHeld = 5;
+constexpr int kHeld = 5;  // Packs in one thread.
+constexpr int kEnoughThreads = 32768;
 
 struct Rows {
   const Element *x, *residual, *weight, *bias;
@@ -135,7 +133,7 @@ void layer_norm(opbuild::Tensor x, MaybeTensor residual, MaybeTensor weight, May
   }
   // Few rows are spread thinner, since the time is then one thread's chain of instructions.
   int lanes = 1;
-  const auto too_few_threads = [&] { return p.count * lanes < LN_THREADS && lanes * kWide < p.width; };
+  const auto too_few_threads = [&] { return p.count * lanes < kEnoughThreads && lanes * kWide < p.width; };
   while (lanes < kThreads && (lanes * kHeld * kWide < p.width || too_few_threads())) lanes *= 2, ++p.lane_bits;
   launch<layer_norm_kernel>({ceil_div(p.count, kThreads / lanes), kThreads}, p);
 }

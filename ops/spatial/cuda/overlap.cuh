@@ -9,11 +9,7 @@ namespace spatial {
 // Every kernel must call this before it reads or writes global memory.
 __device__ inline void await_inputs() {
 #if __CUDA_ARCH__ >= 900
-#if SPATIAL_EARLY
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
-#else
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-#endif
 #endif
 }
 

@@ -90,14 +90,10 @@ class HopperKernels(CudaKernels):
     ) -> Tensor:
         sizes, depth = [weight.size(0) for weight in weights], x.size(-1)
         outputs = sum(sizes) // (2 if activation == "geglu" else 1)
-        problem = Problem(
-            *(1, 1, x.numel() // depth, outputs, _steps(depth)),
-            activation=activation,
-            layers=len(sizes),
-            boundary=math.gcd(*sizes[:-1]),
-            residual=residual is not None,
-        )
-        line = rows(x).view(1, 1, -1, depth).permute(0, 3, 1, 2)
+        count, boundary = x.numel() // depth, math.gcd(*sizes[:-1])
+        shape = 1, 1, count, outputs, _steps(depth)
+        problem = Problem(*shape, 1, activation, False, len(sizes), boundary, residual is not None)
+        line = rows(x).as_strided((1, depth, 1, count), (0, 1, 0, depth))
         out = x.new_empty((*x.shape[:-1], outputs))
         layers = [(rows(w), rows(b)) for w, b in zip(weights, biases, strict=True)]
         self._launch(problem, line, layers, residual, None, out, 1, 0)
@@ -128,36 +124,26 @@ class HopperKernels(CudaKernels):
             or (outputs % BAND and (residual is not None or shortcut is not None))
         ):
             return super().conv2d(x, weight, bias, stride, padding, upsample, residual, shortcut)
-        if outputs <= _FEW_OUTPUTS and (taps, stride, padding, upsample) == (3, 1, (1, 1), False):
+        window = taps, stride, padding, upsample
+        if window == (3, 1, (1, 1), False) and outputs <= _FEW_OUTPUTS:
             return self._convolve_by_taps(x, weight, bias)
-        if max(channels, outputs) < BAND and (taps, stride, padding, upsample) == (
-            1,
-            1,
-            (0, 0),
-            False,
-        ):
+        if window == (1, 1, (0, 0), False) and max(channels, outputs) < BAND:
             out = new_image(x, images, outputs, height, width)
             self.products[x.dtype].mix(x, rows(weight), rows(bias), out)
             return out
-        if channels % _PACK or channels < DEPTH or outputs % BAND:
-            # A model's first and last layers. The copy engine is slow on rows under 128 bytes.
-            deep = (
-                channels if channels > DEPTH and not channels % _PACK else _steps(channels) * DEPTH
-            )
-            wide = outputs + -outputs % BAND
+        # The copy engine is slow on rows under 128 bytes, and cannot read ragged ones.
+        deep = _steps(channels) * DEPTH if channels < DEPTH or channels % _PACK else channels
+        wide = outputs + -outputs % BAND
+        if (deep, wide) != (channels, outputs):
             x, weight = self._refit(x, images, deep), self._refit(weight, wide, deep)
-            bias = (
-                None if bias is None else self._refit(bias[None, :, None, None], 1, wide).view(-1)
-            )
+            if bias is not None:
+                bias = self._refit(bias[None, :, None, None], 1, wide).view(-1)
             out = self.conv2d(x, weight, bias, stride, padding, upsample, residual, shortcut)
             return self._refit(out, images, outputs)
 
         out, weight = new_image(x, images, outputs, *size), image(weight)
-        fold = (
-            upsample
-            and (taps, stride, padding, shortcut) == (3, 1, (1, 1), None)
-            and images * height * width >= _FOLD_FROM_PIXELS
-        )
+        worth_folding = shortcut is None and images * height * width >= _FOLD_FROM_PIXELS
+        fold = window == (3, 1, (1, 1), True) and worth_folding
         if fold:
             folded = x.new_empty((4 * outputs, 2, 2, channels))
             self.products[x.dtype].fold_taps(weight, folded)
@@ -196,9 +182,9 @@ class HopperKernels(CudaKernels):
         chosen = plan(problem, processors)
         table = array("q")
         for weight, bias in layers:
-            table.extend(
-                (weight.data_ptr(), 0 if bias is None else bias.data_ptr(), weight.size(0))
-            )
+            table.append(weight.data_ptr())
+            table.append(0 if bias is None else bias.data_ptr())
+            table.append(weight.size(0))
         second: tuple[Tensor | None, ...] = (None,) * 4
         if shortcut is not None:
             head, weight, bias, tail = shortcut
@@ -206,16 +192,11 @@ class HopperKernels(CudaKernels):
         sums = None
         if chosen.splits > 1:
             sums = x.new_empty((chosen.splits, out.numel()), dtype=torch.float32)
-        self.products[x.dtype].product(
-            *(x, table.buffer_info()[0], len(layers), residual, *second, out, sums),
-            *(problem.height, problem.width, problem.outputs, taps, problem.stride, padding),
-            *(
-                problem.upsampled,
-                ACTIVATIONS.index(problem.activation),
-                *chosen,
-                processors,
-            ),
-        )
+        tensors = x, table.buffer_info()[0], len(layers), residual, *second, out, sums
+        sizes = problem.height, problem.width, problem.outputs
+        window = taps, problem.stride, padding, problem.upsampled
+        activation = ACTIVATIONS.index(problem.activation)
+        self.products[x.dtype].product(*tensors, *sizes, *window, activation, *chosen, processors)
 
     def _refit(self, x: Tensor, images: int, channels: int) -> Tensor:
         """`x` cut, or filled with zeros, along its first two dimensions."""

@@ -83,6 +83,9 @@ struct Call {
 
 template <class T, int kLayers = kFewLayers>
 void run(const Call& call) {
+  // First, because it also gives a new thread the context that the driver needs for tensor maps.
+  const auto kernel = kernel_for<T, kLayers>();
+  OPBUILD_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, T::kSharedBytes));
   Product<kLayers> p = {};
   Geometry& g = p.g = call.g;
   const bool gated = g.activation == kGeglu;
@@ -114,8 +117,6 @@ void run(const Call& call) {
   p.out = call.out;
   p.partial_sums = call.partial_sums;
 
-  const auto kernel = kernel_for<T, kLayers>();
-  OPBUILD_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, T::kSharedBytes));
   const int blocks = std::min(call.blocks, g.work_count);
   launch(kernel, true, {blocks, kProductThreads, 1, T::kSharedBytes}, p);
   if (g.splits > 1) {

@@ -17,14 +17,9 @@
 #include "problem.cuh"
 #include "ptx.cuh"
 
-#ifndef SPATIAL_LEAN
-#define SPATIAL_LEAN 0
-#endif
-#ifndef SPATIAL_PREFETCH
-#define SPATIAL_PREFETCH 4
-#endif
-
 namespace spatial {
+
+constexpr int kEarlySteps = 4;
 
 // One tile's share of k.
 struct Work {
@@ -109,7 +104,7 @@ __device__ void copy_stages(const Product<kLayers>& p, Ring<T> ring) {
     if (index == blockIdx.x) {
       // Weights come from DRAM; fetch the first while the kernel before this one finishes.
 #pragma unroll 1
-      for (int i = 0; kWeights && i < min(SPATIAL_PREFETCH, run.steps); ++i) {
+      for (int i = 0; kWeights && i < min(kEarlySteps, run.steps); ++i) {
         ptx::prefetch_weights(run.weights, run.k + i * kDepth, band);
         if (gated) ptx::prefetch_weights(run.weights, run.k + i * kDepth, gate_band);
       }
@@ -324,7 +319,7 @@ __device__ void multiply_stages(const Product<kLayers>& p, Ring<T> ring, int war
 }
 
 template <class T, int kLayers>
-__global__ void __launch_bounds__(SPATIAL_LEAN && !T::kManyRegisters ? 512 : kProductThreads, 1) product_kernel(const __grid_constant__ Product<kLayers> p) {
+__global__ void __launch_bounds__(kProductThreads, 1) product_kernel(const __grid_constant__ Product<kLayers> p) {
   extern __shared__ uint8_t shared[];
   // The swizzle repeats every 1024 bytes.
   const Ring<T> ring = {(static_cast<uint32_t>(__cvta_generic_to_shared(shared)) + 1023) & ~1023u};
@@ -344,12 +339,10 @@ __global__ void __launch_bounds__(SPATIAL_LEAN && !T::kManyRegisters ? 512 : kPr
 
   if (warp >= 8) {
     if constexpr (T::kManyRegisters) ptx::shrink_registers<56>();
-    else if constexpr (SPATIAL_LEAN && T::kN >= 128) ptx::shrink_registers<40>();
     if (warp == 8 && ptx::elect_one()) copy_stages<T, false>(p, ring);
     if (warp == 9 && ptx::elect_one()) copy_stages<T, true>(p, ring);
   } else {
     if constexpr (T::kManyRegisters) ptx::grow_registers<224>();
-    else if constexpr (SPATIAL_LEAN && T::kN >= 128) ptx::grow_registers<168>();
     multiply_stages<T>(p, ring, warp / 4);
   }
 }
