@@ -4,17 +4,13 @@
 // has one warpgroup that loads (schedule.cuh) and up to four that compute 64 query rows each
 // (consumer.cuh). Heads wider than 256 are split by columns over a pair of blocks.
 //
-// What bounds it: the exponentials up to head size 64, the tensor cores up to 256, shared memory's
-// bandwidth above that, and the latency of memory when the keys fit one block.
+// What bounds it: the exponentials for small heads, the tensor cores for middling ones, shared
+// memory's bandwidth for paired ones, and latency when the keys fit one block.
 #include <opbuild/op.h>
 
 #include <atomic>
 #include <chrono>
 #include <cmath>
-
-#ifndef EARLY_START
-#define EARLY_START 1  // Overlap the launch with the end of the stream's previous kernel.
-#endif
 
 #include "consumer.cuh"
 #include "schedule.cuh"
@@ -34,16 +30,16 @@ DEVICE void init_pairs(int first, int readers) {
   }
 }
 
-// Four warps: one each for the queries, the keys and the values, and one that only sets up.
+// Four warps: one each for the queries, the keys and the values, and one for the rest.
 DEVICE void load(const Params& p, int role) {
   const int pairs = role == 1 ? kKeyPairs : kValuePairs;
   if (elected()) {
     prefetch_map((&p.q)[role]);
     if (role == 0) {
       init_pairs<kQueryStages>(kQueryPairs, kWarps);
-    } else if (role < 3) {
+    } else if (role == 1 || (role == 2 && !kJoint)) {
       init_pairs<kStages>(pairs, kWarps);
-    } else {
+    } else if (role == 3) {
       init_pairs<kPairs - kInboxPairs>(kInboxPairs, 1);
     }
     publish_barriers();
@@ -53,14 +49,17 @@ DEVICE void load(const Params& p, int role) {
   if constexpr (kGroups > 1) shrink_registers<kLoaderRegisters>();
   if (role == 0) {
     if (elected()) load_queries(p);
-  } else if (role < 3) {
+  } else if (role == 1 || (role == 2 && !kJoint)) {
     if (elected()) load_blocks(p, (&p.q)[role], role == 1 ? kKeysAt : kValuesAt, pairs);
+  } else if (role == 3) {
+    // In this order, so that the next kernel never overlaps any but this one.
+    wait_for_previous_kernel();
+    let_next_kernel_start();
   }
 }
 
 __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_constant__ Params p) {
   const int warp = uniform(threadIdx.x / 32);
-  let_next_kernel_start();
   if (warp < 4) {
     load(p, warp);
   } else {
@@ -119,14 +118,16 @@ void check(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out)
                 kCluster * kWidth);
 }
 
-void divide_work(Params& p, const Tensor& q, const Tensor& k, int64_t workers, int64_t shared_tiles) {
+void divide_work(Params& p, const Tensor& q, const Tensor& k, int64_t workers,
+                 int64_t shared_tiles) {
   const int64_t tiles_per_head = (q.size(2) + kRows - 1) / kRows;
   const int64_t tiles = q.size(0) * q.size(1) * tiles_per_head;
   const int64_t blocks = (k.size(2) + kKeys - 1) / kKeys;
   const int64_t shared_blocks = shared_tiles * blocks;
   constexpr int64_t kLimit = 1 << 30;
-  OPBUILD_CHECK(tiles < kLimit && shared_blocks < kLimit && q.size(2) < kLimit && k.size(2) < kLimit,
-                "too many rows for one launch; split the batch");
+  OPBUILD_CHECK(
+      tiles < kLimit && shared_blocks < kLimit && q.size(2) < kLimit && k.size(2) < kLimit,
+      "too many rows for one launch; split the batch");
   OPBUILD_CHECK(shared_tiles >= 0 && shared_tiles <= tiles && workers >= 1 &&
                     workers <= (shared_tiles ? shared_blocks : tiles),
                 "every worker needs a task");
@@ -141,7 +142,7 @@ void divide_work(Params& p, const Tensor& q, const Tensor& k, int64_t workers, i
   p.shared_tiles = int(shared_tiles);
   p.share = int(shared_blocks / workers);
   p.longer_shares = int(shared_blocks % workers);
-  p.run = p.causal && tiles >= 2 * workers ? 2 : 1;
+  p.run = p.causal && tiles > workers && tiles > 2 * (workers - 1) ? 2 : 1;
 }
 
 // Never zero, and as unlike any data as 63 random bits are.
@@ -165,8 +166,9 @@ void launch(const Params& p, int device) {
     prepared_devices |= bit;
   }
   cudaLaunchAttribute attributes[2];
+  // The set-up may overlap the end of the stream's previous kernel.
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = EARLY_START;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {kCluster, 1, 1};
   const cudaLaunchConfig_t config{dim3(p.workers * kCluster), dim3(kThreads), kSharedBytes,
@@ -186,9 +188,11 @@ void attention(Tensor q, Tensor k, Tensor v, opbuild::MutableTensor out,
   if (p.key_blocks.value > 1 && (p.longer_shares || p.share % p.key_blocks.value)) {
     OPBUILD_CHECK(scratch && scratch->is_contiguous() && uintptr_t(scratch->data_ptr()) % 16 == 0 &&
                       scratch->numel() * scratch->element_size() >= scratch_bytes(workers),
-                  "split keys need %lld bytes of aligned scratch", (long long)scratch_bytes(workers));
+                  "split keys need %lld bytes of aligned scratch",
+                  (long long)scratch_bytes(workers));
     p.partials = static_cast<float4*>(scratch->data_ptr());
-    p.flags = reinterpret_cast<uint64_t*>(p.partials + workers * kCluster * kWarps * kPartialVectors);
+    p.flags =
+        reinterpret_cast<uint64_t*>(p.partials + workers * kCluster * kWarps * kPartialVectors);
     p.token = fresh_token();
   }
   describe(p.q, q, kRows);

@@ -25,7 +25,7 @@ class Consumer {
       if (kQueryStages > 1 && storing >= 0) release_queries(storing);
       other_blocks();
 
-      const int stage = queries.stage, ending = flags;
+      const int stage = queries.stage(), ending = flags;
       const bool last = ending & kLastTask;
       queries.advance();
       if (kQueryStages > 1 && !last) {
@@ -53,15 +53,15 @@ class Consumer {
   // The pipeline
 
   DEVICE void open_task() {
-    barrier_wait(full(kQueryPairs + queries.stage), queries.parity);
-    const Task& task = task_in(queries.stage);
+    barrier_wait(full(kQueryPairs + queries.stage()), queries.parity());
+    const Task& task = task_in(queries.stage());
     block = uniform(task.begin);
     end = uniform(task.end);
     first_masked = uniform(task.first_masked);
     flags = uniform(task.flags);
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) {
-      load_matrices(held + 4 * step, own_rows(queries.stage, step));
+      load_matrices(held + 4 * step, own_rows(queries.stage(), step));
     }
   }
 
@@ -115,7 +115,7 @@ class Consumer {
   }
 
   DEVICE void last_values(bool keep) {
-    wait_for(kValuePairs, values);
+    if constexpr (!kJoint) wait_for(kValuePairs, values);
     pin(o);
     begin_products();
     start_values(weights);
@@ -126,19 +126,18 @@ class Consumer {
 
   DEVICE void start_both(const Weights& previous) {
     wait_for(kKeyPairs, keys);
-    wait_for(kValuePairs, values);
+    if constexpr (!kJoint) wait_for(kValuePairs, values);
     take_turn();
     pin(o);
     begin_products();
     start_scores();
-    if (TAKE_TURNS == 2) pass_turn();
     start_values(previous);
-    if (TAKE_TURNS != 2) pass_turn();
+    pass_turn();
   }
 
   DEVICE void start_scores() {
-    const Operand q(shared(kQueriesAt + queries.stage * kQueryBytes + group() * 64 * kRowBytes));
-    const Operand k(shared(kKeysAt + keys.stage * kKeyBytes));
+    const Operand q(shared(kQueriesAt + queries.stage() * kQueryBytes + group() * 64 * kRowBytes));
+    const Operand k(shared(kKeysAt + keys.stage() * kKeyBytes));
 #pragma unroll
     for (int step = 0; step < kWidthSteps; ++step) {
       const uint64_t b = k.at(step_offset(step, kKeyPanelBytes));
@@ -152,7 +151,7 @@ class Consumer {
   }
 
   DEVICE void start_values(const Weights& w) {
-    const Operand v(shared(kValuesAt + values.stage * kKeyBytes));
+    const Operand v(shared(kValuesAt + values.stage() * kKeyBytes));
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
       Product<kWidth>::from_registers<1>(o, w + 4 * step, v.at(step * 16 * kRowBytes), true);
@@ -164,7 +163,7 @@ class Consumer {
   DEVICE void take_scores(bool keep_keys) {
     wait_for_products<StillRunning>();
     pin(s);
-    if (!keep_keys) release(kKeyPairs, keys);
+    if (!keep_keys) kJoint ? keys.advance() : release(kKeyPairs, keys);
     send_own_half();
   }
 
@@ -211,7 +210,7 @@ class Consumer {
     const int first_key = block * kKeys, first_column = first_key + lane() % 4 * 2;
     int limit[2] = {p.key_count - first_column, p.key_count - first_column};
     if (p.causal) {
-      const int row = task_in(queries.stage).row + 16 * warp + lane() / 4;
+      const int row = task_in(queries.stage()).row + 16 * warp + lane() / 4;
       limit[0] = min(limit[0], row + 1 - first_column);
       limit[1] = min(limit[1], row + 9 - first_column);
     }
@@ -248,8 +247,8 @@ class Consumer {
       const uint32_t from = shared(kQueriesAt + stage * kQueryBytes + 16 * warp * kRowBytes);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        store_box(p.out, from + panel * kQueryPanelBytes, half() * kWidth + panel * kPanel, row, head,
-                  batch);
+        store_box(p.out, from + panel * kQueryPanelBytes, half() * kWidth + panel * kPanel, row,
+                  head, batch);
       }
       commit_stores();
     }
@@ -265,11 +264,11 @@ class Consumer {
   }
 
   DEVICE void wait_for(int pairs, const Ring<kStages>& ring) {
-    barrier_wait(full(pairs + ring.stage), ring.parity);
+    barrier_wait(full(pairs + ring.stage()), ring.parity());
   }
 
   DEVICE void release(int pairs, Ring<kStages>& ring) {
-    warp_arrive(empty(pairs + ring.stage));
+    warp_arrive(empty(pairs + ring.stage()));
     ring.advance();
   }
 
@@ -282,11 +281,11 @@ class Consumer {
   // Warpgroups start their products in rotation. Left alone they fall into step, and then the
   // tensor cores idle through everyone's softmax.
   DEVICE void take_turn() {
-    if constexpr (kTakeTurns) named_sync(1 + group(), 256);
+    if constexpr (kGroups > 1) named_sync(1 + group(), 256);
   }
 
   DEVICE void pass_turn() {
-    if constexpr (kTakeTurns) named_arrive(group() + 1 == kGroups ? 1 : group() + 2, 256);
+    if constexpr (kGroups > 1) named_arrive(group() + 1 == kGroups ? 1 : group() + 2, 256);
   }
 
   DEVICE int group() const { return warp / 4; }

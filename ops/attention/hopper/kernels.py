@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opbuild.ops.attention.gpu import gpu_of
-from opbuild.ops.attention.hopper.rules import choose, family
+from opbuild.ops.attention.hopper.rules import choose, family, takes
 from opbuild.ops.attention.hopper.tiling import Launch, Tiling
 from opbuild.ops.attention.protocol import Kernel, Problem
 
@@ -28,7 +28,7 @@ class HopperKernels:
 
     def build_jobs(self, head_dim: int, dtype: torch.dtype) -> list[Callable[[], object]]:
         """Every build that calls with this head size can need, to be run in parallel."""
-        if dtype not in (torch.float16, torch.bfloat16) or head_dim % 8 or not 0 < head_dim <= 512:
+        if not takes(head_dim, dtype):
             return []
         return [partial(self._entry, tiling, dtype) for tiling in family(head_dim)]
 

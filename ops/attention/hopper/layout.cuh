@@ -13,13 +13,12 @@ constexpr int kStages = STAGES;
 constexpr int kQueryStages = QUERY_STAGES;
 constexpr int kHeldSteps = HELD_STEPS;
 constexpr int kPanel = PANEL;
-constexpr int kPolynomial = POLYNOMIAL;
 constexpr bool kPaired = PAIRED;
 constexpr bool kOverlap = OVERLAP;
-constexpr bool kTakeTurns = TAKE_TURNS && kGroups > 1;
+constexpr bool kJoint = JOINT;
 
 constexpr int kRows = 64 * kGroups;
-constexpr int kWarps = 4 * kGroups;            // That compute; one more warpgroup loads.
+constexpr int kWarps = 4 * kGroups;  // That compute; one more warpgroup loads.
 constexpr int kThreads = 128 * (kGroups + 1);
 constexpr int kCluster = kPaired ? 2 : 1;
 constexpr int kWidthSteps = (kWidth + 15) / 16;
@@ -89,7 +88,7 @@ constexpr int kBarriersAt = kTasksAt + kQueryStages * sizeof(Task);
 // Each buffer has a pair of barriers: "full", then "empty".
 constexpr int kQueryPairs = 0;
 constexpr int kKeyPairs = kQueryPairs + kQueryStages;
-constexpr int kValuePairs = kKeyPairs + kStages;
+constexpr int kValuePairs = kKeyPairs + (kJoint ? 0 : kStages);
 constexpr int kInboxPairs = kValuePairs + kStages;
 constexpr int kPairs = kInboxPairs + (kPaired ? kWarps : 0);
 constexpr int kSharedBytes = kBarriersAt + 16 * kPairs;
@@ -105,11 +104,13 @@ DEVICE Task& task_in(int stage) { return reinterpret_cast<Task*>(shared_memory +
 // A position in a ring of buffers.
 template <int Stages>
 struct Ring {
-  int stage = 0;
-  uint32_t parity = 0;
+  static constexpr bool kWraps = (Stages & (Stages - 1)) == 0;  // A counter's bits will do.
+  uint32_t position = 0, lap = 0;
 
+  DEVICE int stage() const { return kWraps ? position % Stages : position; }
+  DEVICE uint32_t parity() const { return kWraps ? position / Stages % 2 : lap; }
   DEVICE void advance() {
-    if (++stage == Stages) stage = 0, parity ^= 1;
+    if (++position == Stages && !kWraps) position = 0, lap ^= 1;
   }
 };
 

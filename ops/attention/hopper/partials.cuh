@@ -12,7 +12,9 @@ namespace hopper {
 
 constexpr int kPartialVectors = 32 * (kWidth / 8 + 1);  // Of one warp.
 
-DEVICE int partial_slot(int worker, int warp) { return (worker * kCluster + half()) * kWarps + warp; }
+DEVICE int partial_slot(int worker, int warp) {
+  return (worker * kCluster + half()) * kWarps + warp;
+}
 
 DEVICE void leave_partial(const Params& p, int warp, const Softmax& softmax, const Output& o) {
   const int slot = partial_slot(worker(p), warp);
@@ -38,8 +40,8 @@ DEVICE void fold_partial(const Params& p, int helper, int warp, Softmax& softmax
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const float top = fmaxf(softmax.reference[row], reference[row]);
-    mine[row] = exp2_unit((softmax.reference[row] - top) * p.scale);
-    theirs[row] = exp2_unit((reference[row] - top) * p.scale);
+    mine[row] = fast_exp2((softmax.reference[row] - top) * p.scale);
+    theirs[row] = fast_exp2((reference[row] - top) * p.scale);
     softmax.reference[row] = top;
     softmax.sum[row] = softmax.sum[row] * mine[row] + sum[row] * theirs[row];
   }

@@ -24,7 +24,8 @@ DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 // True in one lane of a converged warp, the same lane every time.
 DEVICE bool elected() {
   uint32_t chosen;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(chosen));
   return chosen;
 }
 
@@ -104,7 +105,8 @@ DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
 #else
   asm volatile(
       "{ .reg .pred p;\n"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(barrier),
+      "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+          barrier),
       "r"(parity)
       : "memory");
 #endif
@@ -202,7 +204,7 @@ DEVICE uint64_t load_acquire(const uint64_t* flag) {
 
 // Arithmetic
 
-DEVICE float exp2_unit(float x) {
+DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
@@ -212,19 +214,6 @@ DEVICE float reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
-}
-
-// a * b + c, clamped to [0, 1]; NaN becomes 0.
-DEVICE float fma_saturated(float a, float b, float c) {
-  float y;
-  asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(y) : "f"(a), "f"(b), "f"(c));
-  return y;
-}
-
-DEVICE bool either_is_nan(float a, float b) {
-  uint32_t found;
-  asm("{ .reg .pred p; setp.nan.f32 p, %1, %2; selp.u32 %0, 1, 0, p; }" : "=r"(found) : "f"(a), "f"(b));
-  return found;
 }
 
 DEVICE uint32_t pack(float low, float high) {

@@ -1,4 +1,4 @@
-"""Which tiling serves a problem, and how its work is divided. docs/hopper.md has the figures."""
+"""Which calls the kernel takes, with which tiling, and how it divides their work."""
 
 from __future__ import annotations
 
@@ -8,22 +8,26 @@ from functools import cache
 import torch
 
 from opbuild.ops.attention.hopper.tiling import Launch, Tiling, ceil_div
-from opbuild.ops.attention.protocol import Problem
+from opbuild.ops.attention.protocol import Problem, Strides
 
 # Decoding is Triton's, whose tiles hold a whole group of heads; ours would be nearly empty.
 _FEWEST_QUERIES = 16
 
-# The model of a launch's time, in microseconds on an H100. Only the ratios matter.
-_PER_KEY = {1: 1.55, 2: 1.2, 3: 1.0, 4: 1.0}  # More warpgroups hide more of each other's latency.
-_PER_TASK = 0.35  # For each warpgroup.
-_TO_SPLIT = 2.0
+# The time of a step, by the number of warpgroups in it: the first few hide each other's latency.
+_STEP = {1: 1.8, 2: 2.25, 3: 3.0, 4: 3.8}
+
+
+def takes(head_dim: int, dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16) and head_dim % 8 == 0 and 0 < head_dim <= 512
 
 
 @cache
 def family(head_dim: int) -> tuple[Tiling, ...]:
-    """The tilings of a head size. They are few, as each is a build."""
-    width = 8 * ceil_div(head_dim, 8)
-    steps = ceil_div(width, 16)
+    """The tilings of a head size, first the one with the most warpgroups that registers allow.
+
+    The others serve problems too small to fill the GPU with it. They are few, as each is a build.
+    """
+    width, steps = head_dim, ceil_div(head_dim, 16)
     if width > 256:
         half = 64 * ceil_div(width, 128)
         return (Tiling(half, 64, 2, query_stages=1, held_steps=8, paired=True),)
@@ -32,24 +36,30 @@ def family(head_dim: int) -> tuple[Tiling, ...]:
     if width > 128:
         return (
             Tiling(width, 80, 2, held_steps=steps, panel=32),
-            Tiling(width, 80, 1, panel=32, stages=3),
+            Tiling(width, 64, 1, 4, query_stages=1, held_steps=steps, panel=32, overlap=True),
         )
     if width > 80:
-        return Tiling(width, 64, 3, stages=3), Tiling(width, 128, 2, held_steps=steps)
+        return (
+            Tiling(width, 64, 3, 4, held_steps=4, joint=True),
+            Tiling(width, 128, 2, held_steps=steps),
+        )
     if width > 64:
-        return Tiling(width, 128, 2, overlap=True), Tiling(width, 80, 2)
+        return (
+            Tiling(width, 64, 4, 3) if width == 72 else Tiling(width, 80, 3, 3, joint=True),
+            Tiling(width, 80, 2, 4, held_steps=steps, overlap=True, joint=True),
+        )
     if width > 40:
         return (
-            Tiling(width, 128, 3, stages=3),
-            Tiling(width, 128, 2, stages=3, held_steps=steps, overlap=True),
-            Tiling(width, 80, 3, query_stages=3),
-            Tiling(width, 80, 1),
+            Tiling(width, 64, 4, 4, joint=True),
+            Tiling(width, 80, 3, 4, query_stages=3, held_steps=steps, joint=True),
+            Tiling(width, 128, 2, 4, held_steps=steps, overlap=True, joint=True),
+            Tiling(width, 80, 1, 4, overlap=True),
         )
-    return (Tiling(width, 80, 4, stages=4, polynomial=1),)
+    return (Tiling(width, 80, 4, 4, joint=True),)
 
 
 def choose(problem: Problem, multiprocessors: int) -> Launch | None:
-    """The launch for a problem, or None for one that these kernels do not take."""
+    """The launch for a problem, or None for one that these kernels leave to others."""
     if problem.q_len < _FEWEST_QUERIES or not _supported(problem):
         return None
     return fastest(problem, multiprocessors)
@@ -60,39 +70,60 @@ def fastest(problem: Problem, multiprocessors: int) -> Launch:
 
 
 def options(problem: Problem, multiprocessors: int) -> Iterator[tuple[float, Launch]]:
-    """Every launch worth considering, after its estimated time."""
+    """Every launch worth considering, each after its estimated time."""
     for tiling in family(problem.head_dim):
         workers = multiprocessors // tiling.cluster
         tiles = problem.batch * problem.heads * ceil_div(problem.q_len, tiling.rows)
         blocks = ceil_div(problem.kv_len, tiling.keys)
-        block = tiling.groups * tiling.keys * _PER_KEY[tiling.groups] * (tiling.width + 48) / 34000
-        task = tiling.groups * _PER_TASK
-        waves = ceil_div(tiles, workers)
         if problem.causal and blocks > 1:
-            waves = 2 * ceil_div(tiles, 2 * workers) if tiles >= 2 * workers else 2 * waves
-            yield waves * (task + block * (blocks + 1) / 2), Launch(tiling, min(workers, tiles), 0)
+            yield _causal(tiling, tiles, min(blocks, ceil_div(problem.q_len, tiling.keys)), workers)
             continue
-        shared = tiles if blocks == 1 else 0
-        yield waves * (task + block * blocks), Launch(tiling, min(workers, tiles), shared)
-        if blocks < 4:
-            continue
-        if tiles > workers:
-            time = _TO_SPLIT + (waves + 1) * task + block * ceil_div(tiles * blocks, workers)
-            yield time, Launch(tiling, workers, workers + tiles % workers, splits_keys=True)
-            continue
-        for used in (tiles * min(workers // tiles, blocks // 2), min(workers, tiles * blocks // 2)):
-            time = _TO_SPLIT + (used / tiles + (used % tiles > 0)) * task
-            time += block * ceil_div(tiles * blocks, used)
-            yield time, Launch(tiling, used, tiles, splits_keys=True)
+        waves = ceil_div(tiles, workers)
+        # With a single block, a worker takes adjacent tiles, which can share their keys.
+        whole = Launch(tiling, min(workers, tiles), tiles if blocks == 1 else 0)
+        yield _time(tiling, waves, waves * blocks), whole
+        if blocks >= 4:
+            yield from _splits(tiling, tiles, blocks, workers)
+
+
+def _causal(tiling: Tiling, tiles: int, blocks: int, workers: int) -> tuple[float, Launch]:
+    if tiles <= workers:
+        return _time(tiling, 1, blocks), Launch(tiling, tiles, 0)
+    pairs = ceil_div(tiles, 2)  # Each of a long tile and a short one.
+    waves = ceil_div(pairs, workers)
+    time = _time(tiling, 2 * waves, waves * (blocks + ceil_div(tiling.rows, tiling.keys)))
+    return time, Launch(tiling, min(workers, pairs), 0)
+
+
+def _splits(
+    tiling: Tiling, tiles: int, blocks: int, workers: int
+) -> Iterator[tuple[float, Launch]]:
+    counts = [workers]
+    if tiles < workers:
+        # An equal number of workers for each tile; or all that can have two blocks.
+        counts = [tiles * min(workers // tiles, blocks // 2), min(workers, tiles * blocks // 2)]
+    for used in counts:
+        tasks = ceil_div(tiles, used) + (tiles % used > 0 and used % tiles > 0)
+        folds = max(1, ceil_div(used, tiles) - 1)
+        # Sharing one full wave besides the remainder leaves each tile at most two parts.
+        launch = Launch(tiling, used, min(tiles, used + tiles % used), splits_keys=True)
+        yield _time(tiling, tasks, ceil_div(tiles * blocks, used), folds), launch
+
+
+def _time(tiling: Tiling, tasks: int, blocks: int, folds: int = 0) -> float:
+    """Microseconds for the busiest worker, fitted to measurements. Only the order matters."""
+    per_key = _STEP[tiling.groups] * (tiling.width + 64) / 32400
+    per_task = 0.26 + 0.0031 * tiling.groups * tiling.keys
+    joining = 1.3 + 72 * per_key * folds if folds else 0
+    return per_key * tiling.keys * blocks + per_task * tasks + joining
 
 
 def _supported(p: Problem) -> bool:
     return (
-        p.dtype in (torch.float16, torch.bfloat16)
+        takes(p.head_dim, p.dtype)
+        and p.value_dim == p.head_dim
         and p.mask_dtype is None
         and p.aligned
-        and p.value_dim == p.head_dim
-        and p.head_dim % 8 == 0
         and 1e-20 < p.scale < 1e20
         and p.batch * p.heads * p.q_len < 2**30
         and p.kv_len < 2**27
@@ -102,7 +133,8 @@ def _supported(p: Problem) -> bool:
     )
 
 
-def _addressable(strides: tuple[int, int, int, int], rows: int) -> bool:
-    """The copy engine needs adjacent columns, and every other step a multiple of 16 bytes."""
+def _addressable(strides: Strides, rows: int) -> bool:
+    """The copy engine needs adjacent columns, and other steps in multiples of 16 bytes."""
     batch, head, row, column = strides
-    return column == 1 and (batch | head | row) % 8 == 0 and (row > 0 or rows == 1)
+    steps = batch | head | row
+    return column == 1 and steps % 8 == 0 and steps < 2**39 and (row > 0 or rows == 1)

@@ -68,7 +68,6 @@ class Schedule {
 
 DEVICE void load_tile(uint32_t to, int panel_bytes, const CUtensorMap& map, uint32_t barrier,
                       int row, int head, int batch) {
-  barrier_expect(barrier, kPanels * panel_bytes);
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
     load_box(to + panel * panel_bytes, map, barrier, half() * kWidth + panel * kPanel, row, head,
@@ -81,16 +80,17 @@ DEVICE void load_queries(const Params& p) {
   Schedule schedule(p);
   for (Ring<kQueryStages> ring;; ring.advance()) {
     const Task task = schedule.next();
-    barrier_wait(empty(kQueryPairs + ring.stage), ring.parity ^ 1);
-    task_in(ring.stage) = task;
+    barrier_wait(empty(kQueryPairs + ring.stage()), ring.parity() ^ 1);
+    task_in(ring.stage()) = task;
     wait_for_previous_kernel();
-    load_tile(shared(kQueriesAt + ring.stage * kQueryBytes), kQueryPanelBytes, p.q,
-              full(kQueryPairs + ring.stage), task.row, task.head, task.batch);
+    barrier_expect(full(kQueryPairs + ring.stage()), kQueryBytes);
+    load_tile(shared(kQueriesAt + ring.stage() * kQueryBytes), kQueryPanelBytes, p.q,
+              full(kQueryPairs + ring.stage()), task.row, task.head, task.batch);
     if (task.flags & kLastTask) return;
   }
 }
 
-// One thread for the keys, and one for the values.
+// One thread for the keys and one for the values; or, when they share barriers, one for both.
 DEVICE void load_blocks(const Params& p, const CUtensorMap& map, int buffers, int pairs) {
   Schedule schedule(p);
   Ring<kStages> ring;
@@ -100,9 +100,15 @@ DEVICE void load_blocks(const Params& p, const CUtensorMap& map, int buffers, in
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int block = previous & kKeepsKeys ? task.end : task.begin; block < task.end; ++block) {
-      barrier_wait(empty(pairs + ring.stage), ring.parity ^ 1);
-      load_tile(shared(buffers + ring.stage * kKeyBytes), kKeyPanelBytes, map,
-                full(pairs + ring.stage), block * kKeys, head, task.batch);
+      barrier_wait(empty(pairs + ring.stage()), ring.parity() ^ 1);
+      const uint32_t arrived = full(pairs + ring.stage());
+      const auto load = [&](const CUtensorMap& from, int to) {
+        load_tile(shared(to + ring.stage() * kKeyBytes), kKeyPanelBytes, from, arrived,
+                  block * kKeys, head, task.batch);
+      };
+      barrier_expect(arrived, kJoint ? 2 * kKeyBytes : kKeyBytes);
+      load(map, buffers);
+      if constexpr (kJoint) load(p.v, kValuesAt);
       ring.advance();
     }
     previous = task.flags;

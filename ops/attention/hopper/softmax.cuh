@@ -11,25 +11,11 @@
 
 #include "layout.cuh"
 
-#ifndef CHAIN
-#define CHAIN 0
-#endif
-
 namespace hopper {
 
 using Scores = float[kKeys / 2];
 using Weights = uint32_t[kKeys / 4];
 using Output = float[kWidth / 2];
-
-// 2^(255 x - 127) for x in [0, 1], within 1.1e-4, without the special-function unit: that unit
-// does 16 exponentials a cycle, which is what bounds small heads. Exactly 0 at 0, infinite at 1.
-DEVICE float exp2_polynomial(float x) {
-  constexpr float kRound = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits.
-  const float rounded = fmaf(x, 255.f, kRound);
-  const float f = fmaf(x, 255.f, kRound - rounded);
-  const float power = fmaf(fmaf(fmaf(0.05500893f, f, 0.24221096f), f, 0.69328293f), f, 1.f);
-  return power * __uint_as_float(__float_as_uint(rounded) << 23);
-}
 
 // Hides the columns from `limit` on, counted from this thread's first.
 template <int FromStep>
@@ -53,29 +39,15 @@ struct Softmax {
   DEVICE bool attempt(const Scores& s, Weights& weights, float scale) {
     constexpr float kLargestSum = 32768.f;
     const float shift[2] = {-reference[0] * scale, -reference[1] * scale};
-    const float unit_scale = scale * (1.f / 255);
-    const float unit_shift[2] = {(shift[0] + 127.f) * (1.f / 255), (shift[1] + 127.f) * (1.f / 255)};
-    float added[2], earlier[kKeys / 4];
-    bool unordered = false;
+    float added[2];
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
-      const int row = i % 2;
-      float a = s[2 * i], b = s[2 * i + 1];
-      if (i / 2 * kPolynomial % 8 + kPolynomial >= 8) {
-        unordered |= either_is_nan(a, b);  // Saturation would swallow a NaN.
-        // The false dependence on an earlier result stops ptxas doing all polynomials first.
-        const float at = CHAIN && i >= CHAIN ? fmaf(earlier[i - CHAIN], 0.f, unit_shift[row]) : unit_shift[row];
-        a = exp2_polynomial(fma_saturated(a, unit_scale, at));
-        b = exp2_polynomial(fma_saturated(b, unit_scale, at));
-      } else {
-        a = exp2_unit(fmaf(a, scale, shift[row]));
-        b = exp2_unit(fmaf(b, scale, shift[row]));
-      }
-      added[row] = i < 2 ? a + b : added[row] + (a + b);
+      const float a = fast_exp2(fmaf(s[2 * i], scale, shift[i % 2]));
+      const float b = fast_exp2(fmaf(s[2 * i + 1], scale, shift[i % 2]));
+      added[i % 2] = i < 2 ? a + b : added[i % 2] + (a + b);
       weights[i] = pack(a, b);
-      earlier[i] = a;
     }
-    const bool kept = __all_sync(~0u, added[0] + added[1] <= kLargestSum && !unordered);
+    const bool kept = __all_sync(~0u, added[0] + added[1] <= kLargestSum);
     if (kept) sum[0] += added[0], sum[1] += added[1];
     return kept;
   }
@@ -88,19 +60,20 @@ struct Softmax {
     for (int row = 0; row < 2; ++row) {
       float even = First ? -FLT_MAX : reference[row], odd = s[2 * row + 1];
 #pragma unroll
-      for (int i = 2 * row; i < kKeys / 2; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
+      for (int i = 2 * row; i < kKeys / 2; i += 4)
+        even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
       float top = fmaxf(even, odd);
       top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
       top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-      factor[row] = First ? 0.f : exp2_unit((reference[row] - top) * scale);
+      factor[row] = First ? 0.f : fast_exp2((reference[row] - top) * scale);
       sum[row] = First ? 0.f : sum[row] * factor[row];
       reference[row] = top;
     }
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
       // Subtracting first is exact for the scores that matter, however large they are.
-      const float a = exp2_unit((s[2 * i] - reference[i % 2]) * scale);
-      const float b = exp2_unit((s[2 * i + 1] - reference[i % 2]) * scale);
+      const float a = fast_exp2((s[2 * i] - reference[i % 2]) * scale);
+      const float b = fast_exp2((s[2 * i + 1] - reference[i % 2]) * scale);
       sum[i % 2] += a + b;
       weights[i] = pack(a, b);
     }

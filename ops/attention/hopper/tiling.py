@@ -29,14 +29,12 @@ class Tiling:
     """How many 16-column steps of the queries stay in registers, to spare shared memory's reads."""
     panel: int = 64
     """Columns in one swizzled panel of a tile: 16, 32 or 64."""
-    polynomial: int = 0
-    """Eighths of the exponentials that a polynomial computes."""
     paired: bool = False
     """Two blocks hold half of the head each."""
     overlap: bool = False
     """A warpgroup's softmax overlaps its own product with the values, at a cost in registers."""
-    take_turns: bool = True
-    """Warpgroups start their products in rotation."""
+    joint: bool = False
+    """A block's keys and values share barriers: fewer instructions, but it takes a third stage."""
 
     @property
     def rows(self) -> int:
@@ -56,7 +54,7 @@ class Tiling:
         row = 2 * self.panel * ceil_div(self.width, self.panel)
         tiles = row * (self.query_stages * self.rows + 2 * self.stages * self.keys)
         inboxes = 4 * self.groups * (64 * self.keys + 16) if self.paired else 0
-        return tiles + inboxes + 48 * self.query_stages + 32 * self.stages
+        return tiles + inboxes + 48 * self.query_stages + (16 if self.joint else 32) * self.stages
 
     def scratch_bytes(self, workers: int) -> int:
         """For the partial results of split keys, as partials.cuh lays them out."""

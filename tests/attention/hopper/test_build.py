@@ -17,7 +17,7 @@ CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
     ("head_dim", "index", "bf16"),
     [
         (40, 0, False),
-        (64, 2, False),
+        (64, 1, False),
         (64, 0, True),
         (72, 0, False),
         (128, 0, False),

@@ -99,7 +99,8 @@ def test_every_division_of_the_work_matches_float64(hopper, head_dim):
                 workers = min(workers, 64)
                 check(hopper, call, Launch(tiling, workers, shared, splits_keys=True))
         call = call_of(1, 3, 700, 700, head_dim, causal=True)
-        for workers in (1, 2, 3 * ceil_div(700, tiling.rows)):
+        tiles = 3 * ceil_div(700, tiling.rows)
+        for workers in (1, 2, ceil_div(tiles, 2), tiles):
             check(hopper, call, Launch(tiling, workers, 0))
 
 
