@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from opbuild.jit.targets import driver_version as driver_version
+
 _CAPTURE_INVALIDATED = 2  # CU_STREAM_CAPTURE_STATUS_INVALIDATED
 _CAPTURE_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
@@ -25,16 +27,6 @@ print(count.value)
 @functools.cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
-
-
-def driver_version() -> tuple[int, int] | None:
-    """Return the newest CUDA that the driver runs, or None without one. Needs no cuInit."""
-    version = ctypes.c_int(0)
-    try:
-        _driver().cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
-        return None
-    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
 def _nvml() -> Any:

@@ -36,6 +36,10 @@ class OpBuilder:
         if name:
             self.name = name
 
+    def __getstate__(self) -> dict[str, Any]:
+        # So that a model which holds a builder can be copied and pickled.
+        return {name: value for name, value in vars(self).items() if name != "_loaded_variants"}
+
     @property
     def name(self) -> str:
         return self.__dict__.get("name") or self.NAME

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,13 +11,21 @@ from typing import Any
 
 from opbuild.builder import OpBuilder, StrPath
 from opbuild.errors import InputError
-from opbuild.jit import cache, flags, key, settings, store, targets
+from opbuild.jit import cache, flags, key, settings, store, targets, trust
 from opbuild.jit.spec import BuildSpec
 
 __all__ = ["load_inline"]
 
 _LIGHT = re.compile(r"\bopbuild(::|/|;)|\bOPBUILD_")
-_TORCH = re.compile(r"\b(torch|at|c10|py|pybind11)::|\b(torch|ATen|c10)/|\b(TORCH|PYBIND11)_[A-Z]")
+_TORCH = re.compile(
+    r"\b(torch|at|c10|py|pybind11)::|\bnamespace\s+(torch|at|c10)\b"
+    r'|[<"](torch|ATen|c10|pybind11)/|\b(TORCH|PYBIND11)_[A-Z]'
+)
+_EXPORTED = re.compile(r"\bOPBUILD_EXPORT(?:_AS|_HOST)?\s*\(\s*(\w+)")
+_NOT_CODE = re.compile(
+    r"""(?P<include>\#\s*include\s*"[^"\n]*")|//[^\n]*|/\*.*?\*/|"(\\.|[^"\\\n])*"|'\\?.'""",
+    re.DOTALL,
+)
 
 
 def load_inline(
@@ -38,26 +47,35 @@ def load_inline(
     pybind11, as in `torch.utils.cpp_extension.load_inline`; other text gets the light binding.
     `links_torch` overrides that guess.
     """
-    cpp, cuda = _joined(cpp_sources), _joined(cuda_sources)
+    cpp = "\n".join(_listed("cpp_sources", cpp_sources, alone=True))
+    cuda = "\n".join(_listed("cuda_sources", cuda_sources, alone=True))
     if not cpp and not cuda:
         raise InputError(f"{name!r} has no source text. Pass cpp_sources or cuda_sources.")
-    names = [functions] if isinstance(functions, str) else list(dict.fromkeys(functions or ()))
+    if not name or not isinstance(name, str):
+        raise InputError(f"The op's name is {name!r}. Pass a string that is not empty.")
+    names = list(dict.fromkeys(_listed("functions", functions, alone=True)))
     for function in names:
         if not function.isidentifier():
             raise InputError(f"{function!r} is not a function's name. List names in `functions`.")
+    code = _code(f"{cpp}\n{cuda}")
     if links_torch is None:
-        links_torch = bool(_TORCH.search(cpp + cuda)) and not _LIGHT.search(cpp + cuda)
-    files = _torch_files(cpp, cuda, names) if links_torch else _light_files(cpp, cuda, names)
+        links_torch = bool(_TORCH.search(code)) and not _LIGHT.search(code)
+    if links_torch:
+        docs = functions if isinstance(functions, Mapping) else {}
+        files = _torch_files(cpp, cuda, {function: docs.get(function, "") for function in names})
+    else:
+        files = _light_files(cpp, cuda, [n for n in names if n not in _EXPORTED.findall(code)])
     here = Path.cwd()
-    nvcc_args = flags.anchored(extra_cuda_cflags or (), here)
-    threads = ["-fopenmp"] if "parallel_for" in cpp else []
+    nvcc_args = flags.anchored(_listed("extra_cuda_cflags", extra_cuda_cflags), here)
+    # Both our parallel_for and torch's run on one thread without it.
+    threads = ["-fopenmp"] if "parallel_for" in _code(cpp) else []
     spec = BuildSpec(
         name=name,
         sources=_write(files),
-        include_paths=tuple(here / path for path in extra_include_paths or ()),
-        cxx_args=flags.anchored([*threads, *(extra_cflags or ())], here),
+        include_paths=tuple(here / p for p in _listed("extra_include_paths", extra_include_paths)),
+        cxx_args=flags.anchored([*threads, *_listed("extra_cflags", extra_cflags)], here),
         nvcc_args=nvcc_args,
-        ldflags=flags.anchored([*threads, *(extra_ldflags or ())], here),
+        ldflags=flags.anchored([*threads, *_listed("extra_ldflags", extra_ldflags)], here),
         cuda_archs=(targets.named_in(nvcc_args) or targets.default_archs()) if cuda else (),
         links_torch=links_torch,
     )
@@ -73,8 +91,21 @@ class _Described(OpBuilder):
         return self._spec
 
 
-def _joined(sources: str | Sequence[str] | None) -> str:
-    return sources if isinstance(sources, str) else "\n".join(sources or ())
+def _listed(argument: str, value: Any, alone: bool = False) -> list[str]:
+    """An argument's strings. `alone`: it is text, and one string may stand for a list."""
+    if isinstance(value, str) and alone:
+        return [value]
+    with contextlib.suppress(TypeError):
+        items = [item if alone else os.fspath(item) for item in value or ()]
+        if not isinstance(value, str) and all(isinstance(item, str) for item in items):
+            return items
+    wanted = "a string or a list of strings" if alone else "a list of strings"
+    raise InputError(f"{argument} is {value!r}. Pass {wanted}.")
+
+
+def _code(text: str) -> str:
+    """The text without its comments and strings, which may mention anything."""
+    return _NOT_CODE.sub(lambda match: match["include"] or " ", text)
 
 
 def _file(argument: str, headers: Sequence[str], text: str, ending: str = "") -> str:
@@ -84,22 +115,26 @@ def _file(argument: str, headers: Sequence[str], text: str, ending: str = "") ->
 
 
 def _light_files(cpp: str, cuda: str, names: Sequence[str]) -> dict[str, str]:
-    in_cuda = [n for n in names if not cpp or (cuda and re.search(rf"\b{n}\s*\(", cpp) is None)]
+    code = _code(cpp)
+    in_cuda = [n for n in names if not cpp or (cuda and re.search(rf"\b{n}\s*\(", code) is None)]
     exports = {
         on_gpu: "".join(f"OPBUILD_EXPORT({n});\n" for n in names if (n in in_cuda) == on_gpu)
         for on_gpu in (False, True)
     }
     files = {}
     if cpp:
-        headers = ["opbuild/parallel.h" if "parallel_for" in cpp else "opbuild/op.h"]
+        headers = ["opbuild/parallel.h" if "parallel_for" in code else "opbuild/op.h"]
         files["inline.cpp"] = _file("cpp_sources", headers, cpp, exports[False])
     if cuda:
         files["inline.cu"] = _file("cuda_sources", ["opbuild/op.h"], cuda, exports[True])
     return files
 
 
-def _torch_files(cpp: str, cuda: str, names: Sequence[str]) -> dict[str, str]:
-    binds = "".join(f'  m.def("{n}", torch::wrap_pybind_function({n}));\n' for n in names)
+def _torch_files(cpp: str, cuda: str, names: Mapping[str, str]) -> dict[str, str]:
+    binds = ""
+    for name, doc in names.items():
+        literal = "".join(f"\\{byte:03o}" for byte in str(doc).encode())
+        binds += f'  m.def("{name}", torch::wrap_pybind_function({name}), "{literal}");\n'
     module = f"PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{\n{binds}}}\n" if names else ""
     files = {}
     if cpp:
@@ -111,14 +146,21 @@ def _torch_files(cpp: str, cuda: str, names: Sequence[str]) -> dict[str, str]:
 
 
 def _write(files: Mapping[str, str]) -> tuple[Path, ...]:
-    """Keep the text in the cache, under its digest. A read-only cache may have it already."""
-    root = settings.cache_dir()
-    folder = root / "sources" / key.digest(files)
-    for name, text in files.items():
-        path, content = folder / name, os.fsencode(text)
-        if not path.is_file() or path.read_bytes() != content:
-            store.prepare(root)
-            with store.writing(root):
-                store.write_file(root, store.make_dir(root, folder) / name, content)
-    cache.mark_used(folder)
+    """Keep the text in the cache, under its digest. A bundle may have it already."""
+    root, digest = settings.cache_dir(), key.digest(files)
+    contents = {name: text.encode(errors="replace") for name, text in files.items()}
+    for place in (root, *settings.prebuilt_dirs()):
+        folder = place / "sources" / digest
+        with contextlib.suppress(OSError):
+            if all((folder / name).read_bytes() == data for name, data in contents.items()):
+                trust.require_trusted(place, [folder.parent, folder])
+                break
+    else:
+        store.prepare(root)
+        with store.writing(root):
+            folder = store.make_dir(root, root / "sources" / digest)
+            for name, data in contents.items():
+                store.write_file(root, folder / name, data)
+    if folder.is_relative_to(root):
+        cache.mark_used(folder)
     return tuple(folder / name for name in files)

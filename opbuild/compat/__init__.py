@@ -8,6 +8,7 @@ _NAMES: dict[str, str] = {
     "CUDAOpBuilder": "opbuild.compat.builders",
     "OpBuilder": "opbuild.compat.builders",
     "TorchCPUOpBuilder": "opbuild.compat.builders",
+    "get_default_compute_capabilities": "opbuild.compat.builders",
     "installed_cuda_version": "opbuild.compat.builders",
     "DeepSpeedDiffusersAttention": "opbuild.models.inference.attention:DiffusersAttention",
     "DeepSpeedInferenceConfig": "opbuild.compat.inference_config",

@@ -15,14 +15,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from opbuild import builder as native
-from opbuild.errors import UnsupportedError
-from opbuild.jit import settings, targets, toolchain, torch_install
+from opbuild.errors import OpBuildError, UnsupportedError
+from opbuild.jit import installed, settings, targets, toolchain, torch_install
 from opbuild.jit.spec import BuildSpec
 
 if TYPE_CHECKING:
     from setuptools import Extension
 
-__all__ = ["CUDAOpBuilder", "OpBuilder", "TorchCPUOpBuilder", "installed_cuda_version"]
+__all__ = [
+    "CUDAOpBuilder",
+    "OpBuilder",
+    "TorchCPUOpBuilder",
+    "get_default_compute_capabilities",
+    "installed_cuda_version",
+]
 
 log = logging.getLogger("opbuild.compat")
 
@@ -31,6 +37,13 @@ def installed_cuda_version(name: str = "") -> tuple[int, int]:
     """(major, minor) of the toolkit that a build would use."""
     major, minor = toolchain.find_toolkit(repr(name) if name else "This op").version
     return major, minor
+
+
+def get_default_compute_capabilities() -> str:
+    """The GPUs in common use that the toolkit builds for, as TORCH_CUDA_ARCH_LIST spells them."""
+    version = installed_cuda_version()
+    since = {"7.5": (10, 0), "8.0": (11, 0), "8.6": (11, 1), "9.0": (11, 8), "10.0;12.0": (12, 8)}
+    return ";".join(arch for arch, first in since.items() if version >= first)
 
 
 class OpBuilder(native.OpBuilder):
@@ -49,11 +62,21 @@ class OpBuilder(native.OpBuilder):
     def links_torch(self) -> bool:
         return True
 
+    def spec(self, **variant: int | str) -> BuildSpec:
+        try:
+            return super().spec(**variant)
+        except AttributeError as error:
+            if error.name != "cpp_extension":
+                raise
+        # Some read torch.utils.cpp_extension.CUDA_HOME, and count on their base to import it.
+        importlib.import_module("torch.utils.cpp_extension")
+        return super().spec(**variant)
+
     def libraries_args(self) -> Sequence[str]:
         return []
 
     def load(self, verbose: bool = False) -> Any:
-        """The module that a setuptools build installed, if it fits this torch; else a JIT build."""
+        """The module that a setuptools build installed, if it fits; else a JIT build."""
         return self._installed() or self.jit_load(verbose)
 
     def jit_load(self, verbose: bool = False) -> Any:
@@ -74,11 +97,14 @@ class OpBuilder(native.OpBuilder):
             return None
         if found is None or not (found.origin or "").endswith(".so"):
             return None
-        stamp = Path(found.origin or "").with_suffix(".torch")
-        if stamp.is_file() and stamp.read_text() == torch_install.build_id():
-            return importlib.import_module(found.name)
-        log.info("%s was not built by opbuild for this torch; building it now", found.origin)
-        return None
+        try:
+            spec = self.spec()
+        except (OpBuildError, OSError, TypeError):
+            spec = None  # As when it looks for a GPU or a toolkit that only a build needs.
+        if reason := installed.objection(Path(found.origin or ""), spec):
+            log.warning("not using %s: %s", found.origin, reason)
+            return None
+        return importlib.import_module(found.name)
 
     def cpu_arch(self) -> str:
         # The engine puts the features that this stands for into the key.
@@ -136,9 +162,9 @@ class OpBuilder(native.OpBuilder):
         return importlib.import_module("torch").version.hip is not None
 
     def _starts(self, method: str) -> list[Path]:
-        # DeepSpeed's paths start one folder above its builders, or where setup.py is.
+        # DeepSpeed's paths start above its op_builder/ and op_builder/cpu/, or where setup.py is.
         own = super()._starts(method)
-        return [*own, own[0].parent, Path.cwd()]
+        return [*own, own[0].parent, own[0].parent.parent, Path.cwd()]
 
     def _listed(self, method: str) -> list[str]:
         items = super()._listed(method)
@@ -153,6 +179,9 @@ class OpBuilder(native.OpBuilder):
             words += [f"-l{name}" for name in self.libraries_args() if name]
         elif self.enable_bf16:
             words.append("-DBF16_AVAILABLE")
+            if method == "nvcc_args":
+                bf16 = ("BFLOAT16_OPERATORS", "BFLOAT162_OPERATORS", "BFLOAT16_CONVERSIONS")
+                words += [f"-U__CUDA_NO_{what}__" for what in bf16]
         return [word for word in words if word != "-lcudart"]
 
 
@@ -166,6 +195,9 @@ def _words(flag: str) -> list[str]:
 
 class CUDAOpBuilder(OpBuilder):
     """DeepSpeed's CUDAOpBuilder. Where torch has no CUDA, C++-only ops build for the CPU."""
+
+    MIN_COMPUTE_CAPABILITY: ClassVar[int | None] = None
+    """The oldest major version that `filter_ccs()` keeps."""
 
     @property
     def build_for_cpu(self) -> bool:
@@ -184,15 +216,12 @@ class CUDAOpBuilder(OpBuilder):
             return []
         halves = ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS")
         allowed = [f"-U__CUDA_NO_{what}__" for what in halves]
-        result = ["-O3", "--use_fast_math", *allowed, *self.compute_capability_args()]
-        if self.enable_bf16:
-            bf16 = ("BFLOAT16_OPERATORS", "BFLOAT162_OPERATORS", "BFLOAT16_CONVERSIONS")
-            result += [f"-U__CUDA_NO_{what}__" for what in bf16]
-        return result
+        return ["-O3", "--use_fast_math", *allowed, *self.compute_capability_args()]
 
     def filter_ccs(self, ccs: list[Any]) -> list[Any]:
         """Override to drop targets. Each is like "8.0"; give them back so, or as ["8", "0"]."""
-        return [cc.split(".") for cc in ccs]
+        parts = [cc.split(".") for cc in ccs]
+        return [cc for cc in parts if int(cc[0]) >= (self.MIN_COMPUTE_CAPABILITY or 0)]
 
     def compute_capability_args(self, cross_compile_archs: str | None = None) -> list[str]:
         from opbuild.jit.commands import gencode_flags
@@ -233,6 +262,9 @@ class TorchCPUOpBuilder(CUDAOpBuilder):
     def cxx_args(self) -> list[str]:
         own = [self.cpu_arch(), "-fopenmp", self.simd_width(), self.get_cuda_compile_flag()]
         return [*super().cxx_args(), *own]
+
+    def get_cuda_lib64_path(self) -> str:
+        return str(toolchain.find_toolkit(repr(self.name)).library_dir)
 
     def get_cuda_compile_flag(self) -> str:
         return "-D__DISABLE_CUDA__" if self.build_for_cpu else "-D__ENABLE_CUDA__"

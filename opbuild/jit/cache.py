@@ -68,19 +68,23 @@ def watch_lists(root: Path, recipe: Json) -> Iterator[Json]:
 def read_manifest(entry: Path) -> Json | None:
     """An entry's manifest, if it is of our format and names only files directly in the entry."""
     manifest = read_json(entry / MANIFEST)
-    if manifest is None or manifest.get("format") != key.FORMAT:
+    if manifest is None or not is_manifest(manifest):
         return None
-    files, artifact = manifest.get("files"), manifest.get("artifact")
-    if not isinstance(files, dict) or not isinstance(artifact, str) or artifact not in files:
-        return None
-    if any("/" in name or "\0" in name or name in ("", ".", "..") for name in files):
-        return None
-    parts = [manifest.get(part) for part in ("recipe", "watched", "headers")]
-    if not all(isinstance(part, dict) for part in parts):
-        return None
-    if not entry.name.endswith(f"-{key.digest(parts)}"):
-        return None
-    return manifest if _is_record(manifest["watched"]) else None
+    entry_key = key.entry_key(manifest["recipe"], manifest["watched"], manifest["headers"])
+    return manifest if entry.name.endswith(f"-{entry_key}") else None
+
+
+def is_manifest(value: Json) -> bool:
+    files, artifact = value.get("files"), value.get("artifact")
+    return (
+        value.get("format") == key.FORMAT
+        and isinstance(files, dict)
+        and isinstance(artifact, str)
+        and artifact in files
+        and not any("/" in name or "\0" in name or name in ("", ".", "..") for name in files)
+        and all(isinstance(value.get(part), dict) for part in ("recipe", "watched", "headers"))
+        and _is_record(value["watched"])
+    )
 
 
 def verified_artifact(entry: Path) -> Path | None:

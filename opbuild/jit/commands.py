@@ -24,7 +24,6 @@ from opbuild.jit.toolchain import Toolchain
 
 OUTPUT = "out.so"
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".cu")
-_TARGET_FLAGS = ("-gencode", "--generate-code", "-arch", "--gpu-architecture")
 # Sources written for torch count on these, and fail on ambiguous conversions without them.
 _TORCH_NVCC_FLAGS = tuple(
     f"-D__CUDA_NO_{what}__"
@@ -36,8 +35,10 @@ def is_plain(text: str) -> bool:
     return re.fullmatch(r"[A-Za-z0-9_./+=-]*", text) is not None
 
 
-def names_targets(nvcc_args: Iterable[str]) -> bool:
-    return any(flag.startswith(_TARGET_FLAGS) for flag in nvcc_args)
+def _unquoted(flag: str) -> str:
+    """An nvcc flag without the quotes that two common spellings carry for nvcc's shell."""
+    flag = re.sub(r"""(?<=code=)\\?["']([\w,]+)\\?["']$""", r"[\1]", flag)
+    return re.sub(r"""^(-[\w-]+=)?(["'])(-[\w=,+.-]+)\2$""", r"\1\3", flag)
 
 
 def gencode_flags(archs: Iterable[str]) -> list[str]:
@@ -86,7 +87,7 @@ class Commands:
         return [*self.cxx(), *files]
 
     def cxx(self) -> list[str]:
-        own = ["-fPIC", "-O2", *self._one_copy_each(self.tools.host.family)]
+        own = ["-fPIC", "-O2", *self._family_flags(self.tools.host.family)]
         standard = self._standard(self.spec.cxx_args)
         user = self._user_flags(self.spec.cxx_args)
         return [*self.tools.host.command, *own, *standard, *self._common, *user]
@@ -94,7 +95,7 @@ class Commands:
     def link(self, objects: Sequence[str]) -> list[str]:
         spec, toolkit = self.spec, self.tools.toolkit
         command = [*self.tools.host.command, "-shared", *objects, "-o", OUTPUT]
-        command += self._user_flags(spec.ldflags)
+        command += [word for flag in self._user_flags(spec.ldflags) for word in self._library(flag)]
         if spec.links_torch:
             folder = torch_install.folder() / "lib"
             names = ["c10", "torch_cpu", "torch", "torch_python"]
@@ -112,10 +113,23 @@ class Commands:
             runtime = shared[0] if spec.links_torch and shared and like_torch else static
             command += [str(runtime), "-Wl,--exclude-libs,libcudart_static.a"]
             command += ["-L", str(toolkit.library_dir), "-L", str(toolkit.library_dir / "stubs")]
-            if not {"-g", "-G", "--debug"} & {*spec.cxx_args, *spec.nvcc_args}:
+            # The loader reads from the local symbols which torch namespaces a library defines.
+            debugged = {"-g", "-G", "--debug"} & {*spec.cxx_args, *spec.nvcc_args}
+            if not debugged and not spec.links_torch:
                 command.append("-Wl,-x")  # The runtime's local symbols are a third of the file.
             command += ["-ldl", "-lrt", "-lpthread"]
         return command
+
+    def _library(self, flag: str) -> list[str]:
+        """A linker flag, with a library of the toolkit named as the linker can find it."""
+        toolkit = self.tools.toolkit
+        if toolkit is None or not re.fullmatch(r"-l[\w-]+", flag):
+            return [flag]
+        if flag in ("-lcudart", "-lcudart_static"):
+            return []  # `link` adds the runtime.
+        # NVIDIA's wheels have libcublas.so.13, and no libcublas.so.
+        found = sorted(toolkit.library_dir.glob(f"lib{flag[2:]}.so*"))
+        return [f"-l:{found[0].name}"] if found and found[0].suffix != ".so" else [flag]
 
     def device_link(self, objects: Sequence[str]) -> list[str] | None:
         """The extra step that separately compiled device code needs."""
@@ -129,24 +143,23 @@ class Commands:
         spec, toolkit = self.spec, self.tools.toolkit
         if toolkit is None:
             raise BuildError(f"{spec.label} has a .cu source. Derive it from CUDAOpBuilder.")
-        host = ["-fPIC", *self._one_copy_each(self.tools.nvcc_host.family)]
-        optimised = any(re.match(r"-O\d|--optimize", flag) for flag in spec.nvcc_args)
-        user = self._user_flags(self._macros_to_header(spec.nvcc_args))
+        host = ["-fPIC", *self._family_flags(self.tools.nvcc_host.family)]
+        optimised = any(re.match(r"-O\d|--optimize", f) for f in flags.unforwarded(spec.nvcc_args))
+        user = self._user_flags(self._macros_to_header(map(_unquoted, spec.nvcc_args)))
         for flag in user:
             if re.search(r"[$`;&|<>\\\"'()\n]", flag):
                 raise InputError(
                     f"{spec.label} has the nvcc flag {flag!r}, which nvcc would hand to a shell. "
                     "Remove the shell's special characters from it."
                 )
-        own_host = any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in user)
         return [
             f"{self.alias(toolkit.nvcc.parent.parent)}/{toolkit.nvcc.parent.name}/nvcc",
-            *([] if own_host else ["-ccbin", self._nvcc_host()]),
+            *([] if native.host_in_flags(user) else ["-ccbin", self._nvcc_host()]),
             f"-Xcompiler={','.join(host)}",
             "--expt-relaxed-constexpr",
             *([] if optimised else ["-O2"]),
             *(_TORCH_NVCC_FLAGS if spec.links_torch else ()),
-            *([] if names_targets(user) else gencode_flags(spec.cuda_archs)),
+            *([] if targets.target_flags(user) else gencode_flags(spec.cuda_archs)),
             *self._standard(user),
             *self._common,
             *user,
@@ -164,10 +177,10 @@ class Commands:
         return str(script)
 
     @staticmethod
-    def _one_copy_each(family: str) -> list[str]:
+    def _family_flags(family: str) -> list[str]:
         # gcc otherwise shares an inline function's statics between libraries, and so between
-        # two versions of one op.
-        return ["-fno-gnu-unique"] if family == "gcc" else []
+        # two versions of one op; and reports a header under -isystem by where its links lead.
+        return ["-fno-gnu-unique", "-fno-canonical-system-headers"] if family == "gcc" else []
 
     def _standard(self, given: Iterable[str]) -> list[str]:
         if any(flag.lstrip("-").startswith("std") and "stdlib" not in flag for flag in given):
@@ -192,8 +205,11 @@ class Commands:
         result = []
         for flag, path in flags.split_paths(given):
             if path is None:
-                result.append(flag)
-            elif flag in ("-include", "-imacros"):
+                # -MMD would leave the headers under -isystem out of the depfile.
+                result.append("-MD" if flag == "-MMD" else flag)
+            elif not os.path.isabs(path):
+                result += [flag, path]
+            elif flag in flags.HEADER_FLAGS:
                 folder, name = os.path.split(path)
                 result += [flag, f"{self.alias(folder)}/{name}"]
             else:
@@ -265,4 +281,6 @@ class Commands:
             if name in environment:
                 folders = [os.path.abspath(item) for item in environment[name].split(":") if item]
                 environment[name] = ":".join(map(self.alias, folders))
+        # With a base folder, ccache reports headers by paths that start at our temporary one.
+        environment["CCACHE_BASEDIR"] = ""
         return environment | {"TMPDIR": str(self.folder), "LC_ALL": "C", "NINJA_STATUS": ""}

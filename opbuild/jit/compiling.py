@@ -28,9 +28,10 @@ def compile_into(root: Path, request: Request, useless: Collection[Path] = ()) -
     `useless` are artifacts there that the caller could not open.
     """
     spec, compiler = request.spec, request.compiler
-    store.prepare(root)
     headers: set[str] = set()
     for _ in range(_ATTEMPTS):
+        store.prepare(root)
+        store.sweep_abandoned(root, "tmp")
         recipe = key.recipe_of(spec, compiler)
         name = key.digest([recipe, spec.cuda_archs])
         with progress.compiling(spec.label), build_lock(root, name, spec.label):
@@ -38,7 +39,7 @@ def compile_into(root: Path, request: Request, useless: Collection[Path] = ()) -
             artifact = fresh[0] if fresh else _attempt(root, spec, compiler, name, headers)
         if artifact is not None:
             return artifact
-        log.info("the files of %s changed while it compiled; starting again", spec.label)
+        log.info("the files or the cache of %s changed as it compiled; starting again", spec.label)
     raise BuildError(
         f"The files of {spec.label} changed during each of {_ATTEMPTS} builds. "
         "Stop what is rewriting them, then load again."
@@ -68,10 +69,11 @@ def _attempt(
     with store.private_folder(root) as folder:
         try:
             compiled = compiler.compile(spec, folder)
-        except CompileError as error:
-            if _stamps(before) != before:
+        except (BuildError, OSError) as error:
+            if _stamps(before) != before or not folder.is_dir():
                 return None
-            error.args = (f"{error}{_keep_log(root, folder, spec, name)}",)
+            if isinstance(error, CompileError):
+                error.args = (f"{error}{_keep_log(root, folder, spec, name)}",)
             raise
         watched = key.watch_list(spec, compiled)
         sums = key.header_checksums(spec, watched)

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from opbuild.errors import BuildError
-from opbuild.jit import key
+from opbuild.jit import flags, key, native
 from opbuild.jit.commands import Commands
 from opbuild.jit.toolchain import run_tool
 
 _ASKED_ABOUT = re.compile(rb'__has_include(?:_next)?\s*\(\s*[<"]([^">\n]+)')
-_SPELLED = re.compile(rb'#[ \t]*include[ \t]*"([^"\n]+)')
+_SPELLED = re.compile(rb'#[ \t]*include[ \t]*(?:"|<(?=/))([^">\n]+)')
 # A macro that the compiler defines when it may emit an instruction -> its /proc/cpuinfo name.
 _SAME_NAME = (
     "ssse3 sse4_1 sse4_2 sse4a popcnt movbe avx avx2 fma fma4 xop f16c bmi2 adx aes vaes gfni "
@@ -56,9 +56,8 @@ def headers_read(commands: Commands) -> tuple[list[Path], set[str]]:
     outside = [*map(str, commands.system_dirs), *tools.host.include_dirs]
     outside += tools.nvcc_host.include_dirs
     system = {os.path.realpath(path) + "/" for path in outside}
-    roots = key.search_roots(spec)
-    own_roots = tuple(os.path.realpath(source.parent) + "/" for source in spec.sources)
-    binding = os.path.realpath(key.BINDING_DIR) + "/"
+    roots = [*key.search_roots(spec).values(), key.BINDING_DIR]
+    real_roots = {root: os.path.realpath(root) + "/" for root in roots}
     words = {
         word
         for index, source in enumerate(spec.sources)
@@ -76,21 +75,28 @@ def headers_read(commands: Commands) -> tuple[list[Path], set[str]]:
         real = os.path.join(real_dirs[parent], name)
         homes = [home for home in system if real.startswith(home)]
         nearest = max(map(len, homes), default=0)
-        # An op that is itself installed under a system folder still owns its headers.
-        if homes and not any(
-            real.startswith(r) and len(r) > nearest for r in (*own_roots, binding)
-        ):
+        # A folder that the op names is its own, even inside a system one: /usr/include/eigen3.
+        inside = [r for r in roots if real.startswith(real_roots[r])]
+        if homes and not any(len(real_roots[root]) > nearest for root in inside):
             names.update(real[len(home) :] for home in homes)
         elif real_dirs[parent] != os.path.realpath(folder):
             if not os.path.exists(path) and re.search(r"[\\:]", word):
                 raise BuildError(f"The compiler cannot report the header {path!r}. Rename it.")
-            own.add(Path(path))
-    names |= _other_spellings(own | set(spec.sources), list(roots.values()))
+            if not word.startswith("../") and path.startswith(tuple(f"{r}/" for r in roots)):
+                own.add(Path(path))
+            else:
+                # A tool may have respelt the path. The key needs it as the op reaches it.
+                spellings = [Path(root, real[len(real_roots[root]) :]) for root in inside]
+                own.update(spellings or [Path(real if word.startswith("../") else path)])
+    ours = [file for file in (*own, *spec.sources) if not file.is_relative_to(key.BINDING_DIR)]
+    names |= _other_spellings(ours, roots)
     return sorted(own - set(spec.sources)), names
 
 
 def _other_spellings(files: Iterable[Path], roots: Sequence[str]) -> set[str]:
-    """Names that a depfile leaves out: those only asked about, and a header's own folder."""
+    """Names that a depfile leaves out: those only asked about, those in a header's own folder,
+    and those that are full paths.
+    """
     names: set[str] = set()
     for file in files:
         try:
@@ -101,17 +107,24 @@ def _other_spellings(files: Iterable[Path], roots: Sequence[str]) -> set[str]:
         quoted = {os.fsdecode(name) for name in _SPELLED.findall(text)}
         parent = str(file.parent)
         nested = [parent[len(root) + 1 :] for root in roots if parent.startswith(root + "/")]
-        names |= asked | {f"{sub}/{name}" for sub in nested for name in asked | quoted}
-    return {name for name in names if not os.path.isabs(name)}
+        names |= asked | {os.path.join(sub, name) for sub in nested for name in asked | quoted}
+        names.update(filter(os.path.isabs, quoted))
+    return names
 
 
 def cpu_features_used(commands: Commands) -> list[str]:
     """The instruction sets that the flags let the compiler use anywhere in the library."""
-    spec = commands.spec
-    passed_on = [word for flag in spec.nvcc_args for word in re.split(r"[, ]|^-[\w-]+=(?=-)", flag)]
-    nvcc_own = ("-maxr", "-m64", "-march=compute")
-    machine = [
-        f for f in (*spec.cxx_args, *passed_on) if f[:2] == "-m" and not f.startswith(nvcc_own)
-    ]
-    macros = run_tool([*commands.tools.host.command, *machine, "-x", "c++", "-E", "-dM", "-"])[1]
+    spec, tools = commands.spec, commands.tools
+    # Option files and flags with a value can name instructions too, so the compiler gets them all.
+    given = [flag for flag, path in flags.split_paths(spec.cxx_args) if path is None]
+    probes = [[*tools.host.command, *given]]
+    if tools.toolkit:
+        nvcc_flags = (*native.nvcc_variable("PREPEND"), *spec.nvcc_args)
+        words = re.split(r"[, ]|=(?=-)", " ".join((*nvcc_flags, *native.nvcc_variable("APPEND"))))
+        not_for_the_host = ("-maxr", "-m64", "-march=compute", "-mllvm", "-minimal")
+        machine = [w for w in words if w.startswith("-m") and not w.startswith(not_for_the_host)]
+        probes.append([*tools.nvcc_host.command, *machine])
+    macros = ""
+    for probe in dict.fromkeys(map(tuple, probes)):
+        macros += run_tool([*probe, "-w", "-x", "c++", "-E", "-dM", "-"], commands.folder)[1]
     return sorted(name for macro, name in _FEATURES.items() if f"#define {macro} " in macros)

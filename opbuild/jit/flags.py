@@ -8,7 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 INCLUDE_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter")
-_PATH_FLAGS = (*INCLUDE_FLAGS, "-L", "-include", "-imacros")
+HEADER_FLAGS = ("-include", "-imacros")
+_PATH_FLAGS = (*INCLUDE_FLAGS, "-L", *HEADER_FLAGS)
+# Each hands the next argument to another tool, so the two must stay together as they are.
+_FORWARDING = ("-Xcompiler", "--compiler-options", "-Xptxas", "--ptxas-options", "-Xclang")
+_HOST_FLAGS = ("-ccbin", "--compiler-bindir")
 _LONG_FLAGS = {
     "--include-path": "-I",
     "--system-include": "-isystem",
@@ -23,7 +27,9 @@ def split_paths(flags: Iterable[str]) -> Iterator[tuple[str, str | None]]:
     rest = iter(flags)
     for flag in rest:
         name, _, value = flag.partition("=")
-        if name in _LONG_FLAGS:
+        if flag in _FORWARDING:
+            yield from ((flag, None), (next(rest, ""), None))
+        elif name in _LONG_FLAGS:
             yield _LONG_FLAGS[name], value or next(rest, "")
         elif flag.startswith(_PATH_FLAGS) and not flag.startswith("-include-"):
             name = next(name for name in _PATH_FLAGS if flag.startswith(name))
@@ -37,7 +43,9 @@ def anchored(flags: Iterable[str], base: Path) -> tuple[str, ...]:
     result: list[str] = []
     for flag, path in split_paths(flag for flag in flags if flag):
         if path is not None:
-            result += [flag, str(base / path)]
+            # As in `-include cstdint`, a header that is not here is left to the include path.
+            searched = flag in HEADER_FLAGS and not os.path.exists(base / path)
+            result += [flag, path if searched else str(base / path)]
         elif flag.startswith("@"):
             result.append(f"@{base / flag[1:]}")
         elif not flag.startswith("-") and flag.endswith((*_LINKED_IN, ".so")):
@@ -53,14 +61,40 @@ def include_dirs(flags: Iterable[str]) -> list[str]:
 
 def without_paths(flags: Iterable[str]) -> list[str]:
     """The flags less the paths whose content is in the key, so that a moved tree still hits."""
-    return [
-        os.path.basename(flag) if os.path.isabs(flag) and flag.endswith(_LINKED_IN) else flag
-        for flag, _ in split_paths(flags)
-    ]
+    result = []
+    for flag, path in split_paths(flags):
+        linked_in = os.path.isabs(flag) and flag.endswith(_LINKED_IN)
+        result.append(os.path.basename(flag) if linked_in else flag)
+        if path and not os.path.isabs(path):
+            result.append(path)
+    return result
+
+
+def unforwarded(flags: Sequence[str]) -> list[str]:
+    """The flags that the compiler itself reads, without those that it hands to another tool."""
+    return [flag for i, flag in enumerate(flags) if not i or flags[i - 1] not in _FORWARDING]
+
+
+def split_host(nvcc_flags: Iterable[str]) -> tuple[str, list[str]]:
+    """(the host compiler that nvcc's flags name or "", the other flags)"""
+    host, others, rest = "", [], iter(nvcc_flags)
+    for flag in rest:
+        name, _, value = flag.partition("=")
+        if name in _HOST_FLAGS:
+            host = value or next(rest, "")
+        else:
+            others.append(flag)
+    return host, others
 
 
 def library_dirs(flags: Iterable[str]) -> list[str]:
     return [path for flag, path in split_paths(flags) if path and flag == "-L"]
+
+
+def _archives_on_library_path(name: str) -> list[str]:
+    folders = filter(None, os.environ.get("LIBRARY_PATH", "").split(":"))
+    paths = [os.path.abspath(os.path.join(folder, name)) for folder in folders]
+    return [path for path in paths if not os.path.exists(f"{path.removesuffix('.a')}.so")]
 
 
 def named_files(flags: Sequence[str]) -> list[str]:
@@ -74,6 +108,7 @@ def named_files(flags: Sequence[str]) -> list[str]:
         if flag.startswith("-l"):
             name = flag[3:] if flag.startswith("-l:") else f"lib{flag[2:]}.a"
             found += [os.path.join(folder, name) for folder in folders]
+            found += _archives_on_library_path(name)
         elif path is not None:
             found.append(path)
         elif not flag.startswith("-D") and "/" in flag:

@@ -6,11 +6,22 @@ It only picks a default. What a build depends on comes from the compiler, never 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Sequence
 
-_INCLUDE = re.compile(rb'#[ \t]*include[ \t]*[<"]([^">\n]+)')
 _HEAVY = ("torch/", "ATen/", "c10/", "pybind11/", "Python.h")
+
+
+def _included(text: bytes) -> list[str]:
+    # By hand: every load comes here, and compiling a pattern takes longer than the search.
+    names = []
+    at = text.find(b"include")
+    while at >= 0:
+        before = text[text.rfind(b"\n", 0, at) + 1 : at].removeprefix(b"\xef\xbb\xbf")
+        after = text[at + len(b"include") : at + 500].lstrip()
+        if before.strip() == b"#" and after.startswith((b"<", b'"')):
+            names.append(os.fsdecode(after[1:].replace(b">", b'"').partition(b'"')[0]))
+        at = text.find(b"include", at + 1)
+    return names
 
 
 def mentions_torch(sources: Iterable[os.PathLike[str]], folders: Sequence[str]) -> bool:
@@ -20,7 +31,7 @@ def mentions_torch(sources: Iterable[os.PathLike[str]], folders: Sequence[str]) 
         path = pending.pop()
         try:
             with open(path, "rb") as file:
-                names = list(map(os.fsdecode, _INCLUDE.findall(file.read())))
+                names = _included(file.read())
         except OSError:
             continue
         if any(name.startswith("opbuild/") for name in names):

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 FORMAT = 1
 BINDING_DIR = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "include")
 
+# By these, a folder holds the headers of the toolkit, of Python or of torch.
+_SYSTEM_MARKS = ({"cuda_runtime_api.h"}, {"Python.h"}, {"ATen", "c10", "torch"})
+
 Json = dict[str, Any]
 
 
@@ -32,9 +35,16 @@ def digest(value: object) -> str:
 
 def checksum(path: str | os.PathLike[str]) -> str:
     state = hashlib.sha256()
-    with open(path, "rb", buffering=0) as file:
-        while block := file.read(1 << 17):
+    # No file object, and blocks small enough for malloc to reuse: this is much of a hit's time.
+    file = os.open(path, os.O_RDONLY)
+    try:
+        while block := os.read(file, 1 << 16):
             state.update(block)
+    except OSError as error:
+        error.filename = path
+        raise
+    finally:
+        os.close(file)
     return state.hexdigest()
 
 
@@ -83,7 +93,7 @@ def search_roots(spec: BuildSpec) -> dict[str, str]:
         "flag": [
             path if flag in flags.INCLUDE_FLAGS else os.path.dirname(path)
             for flag, path in flags.split_paths(every_flag)
-            if path and flag != "-L"
+            if path and flag != "-L" and os.path.isabs(path)
         ],
         "env": environment_includes(),
     }
@@ -110,6 +120,8 @@ def watch_list(spec: BuildSpec, compiled: Compiled) -> Json:
         else:
             inside = {header[len(root) + 1 :] for root in roots if header.startswith(root + "/")}
             names |= inside or {header}
+    # A header that is included by its full path stays where it is when the op moves.
+    names.update(filter(os.path.isabs, compiled.system_headers))
     return {
         "headers": sorted(names),
         # One string, because a hit parses and hashes these hundreds of names several times.
@@ -139,22 +151,28 @@ def header_paths(spec: BuildSpec, watched: Mapping[str, Any]) -> dict[str, str]:
     """
     found = {name: name for name in watched["headers"] if os.path.isabs(name)}
     names = [name for name in watched["headers"] if name not in found]
+    own = len(names)
     names += watched["system_headers"].splitlines()
     tops = [name.partition("/")[0] for name in names]
     seen: set[str] = set()
     for label, root in search_roots(spec).items():
         if root not in seen:
             seen.add(root)
-            for name in _present(root, names, tops):
+            for name in _present(root, names, tops, None if label.startswith("source") else own):
                 found[f"{label}/{name}"] = os.path.join(root, name)
     return found
 
 
-def _present(root: str, names: Sequence[str], tops: Sequence[str]) -> Iterable[str]:
+def _present(root: str, names: Sequence[str], tops: Sequence[str], own: int | None) -> list[str]:
+    """The names that are files under `root`. The first `own` of them are the op's."""
     try:
         here = {"..", ".", *os.listdir(root)}
     except OSError:
         here = set(tops)
+    else:
+        # Images and cluster modules put the toolkit on CPATH. That hides no system header.
+        if any(marks <= here for marks in _SYSTEM_MARKS):
+            names, tops = names[:own], tops[:own]
     return [
         name
         for name, top in zip(names, tops, strict=True)

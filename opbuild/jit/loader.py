@@ -14,9 +14,7 @@ from opbuild.jit.engine import UnloadableError
 from opbuild.jit.spec import BuildSpec
 
 _PLAIN = "plain-library.so"
-_DEFINES_NAMESPACE = rb"(?m)^\s*(?:STABLE_)?TORCH_LIBRARY\s*\(\s*(\w+)"
 _TOO_NEW = r"(/[^:]+): version [`']((GLIBCXX|CXXABI|GLIBC|GOMP)_[\d.]+)' not found"
-_registers_ops: dict[str, str] = {}
 
 
 def library_name(binary: bytes) -> str:
@@ -29,24 +27,31 @@ def open_library(path: Path, spec: BuildSpec) -> Any:
     """A Python module; or `torch.ops.NAMESPACE`; or, for a plain C library, a ctypes handle."""
     if spec.links_torch or "-fopenmp" in spec.ldflags:
         # Torch brings libtorch and libgomp, and sharing its libgomp shares its threads.
-        torch = importlib.import_module("torch")
-    namespaces = _claim_namespaces(path, spec) if spec.links_torch else []
+        importlib.import_module("torch")
     try:
+        if spec.links_torch:
+            return _open_with_torch(path, spec)
         if path.name != _PLAIN:
             return _import(path)
-        if spec.links_torch:
-            torch.ops.load_library(str(path))
-            return getattr(torch.ops, namespaces[0]) if len(namespaces) == 1 else torch.ops
         import ctypes
 
         return ctypes.CDLL(str(path))
     except (ImportError, OSError) as error:
-        for namespace in namespaces:
-            del _registers_ops[namespace]
         message = str(error.__cause__ or error)
         # Building again only helps when the library is from a newer system than this one.
         kind = UnloadableError if re.search(_TOO_NEW, message) else BuildError
         raise kind(_explain(spec, message)) from error
+
+
+def _open_with_torch(path: Path, spec: BuildSpec) -> Any:
+    from opbuild.jit import namespaces
+
+    torch = importlib.import_module("torch")
+    defined, extended = namespaces.declared(path, spec)
+    namespaces.require_free(spec, defined, extended)
+    module = torch.ops.load_library(str(path)) if path.name == _PLAIN else _import(path)
+    namespaces.record(spec, [*defined, *extended])
+    return module or (getattr(torch.ops, defined[0]) if len(defined) == 1 else torch.ops)
 
 
 def _import(path: Path) -> Any:
@@ -54,27 +59,10 @@ def _import(path: Path) -> Any:
     name = f"opbuild_{path.parent.name.rpartition('-')[2]}.{path.stem}"
     loader = importlib.machinery.ExtensionFileLoader(name, str(path))
     found = importlib.machinery.ModuleSpec(name, loader, origin=str(path))
+    found.has_location = True
     module = importlib.util.module_from_spec(found)
     loader.exec_module(module)
     return module
-
-
-def _claim_namespaces(path: Path, spec: BuildSpec) -> list[str]:
-    """Torch aborts the process when a second library defines a namespace, so refuse first."""
-    words = [
-        w for source in spec.sources for w in re.findall(_DEFINES_NAMESPACE, source.read_bytes())
-    ]
-    macros = {"TORCH_EXTENSION_NAME": spec.module_name or spec.identifier, **dict(spec.defines)}
-    namespaces = sorted({macros.get(word.decode(), word.decode()) for word in words})
-    for namespace in namespaces:
-        if namespace in _registers_ops:
-            raise BuildError(
-                f"{spec.label} defines torch.ops.{namespace}, which another build "
-                f"({_registers_ops[namespace]}) has defined in this process. Torch cannot unload "
-                "a library: restart Python to use the new build, or rename the namespace."
-            )
-    _registers_ops.update(dict.fromkeys(namespaces, path.parent.name))
-    return namespaces
 
 
 def _explain(spec: BuildSpec, message: str) -> str:
@@ -91,6 +79,13 @@ def _explain(spec: BuildSpec, message: str) -> str:
         remedy = "Add the source that defines it to sources(), or its library to extra_ldflags()."
     elif "failed to map segment" in message:
         remedy = "The folder may be mounted noexec: set OPBUILD_CACHE_DIR to another."
+    elif "is already registered" in message:
+        remedy = "pybind11 knows a class once: restart Python, or give it py::module_local()."
+    elif "cannot open shared object" in message:
+        remedy = (
+            "Install that library, or name its folder in LD_LIBRARY_PATH or with -Wl,-rpath,DIR "
+            "in extra_ldflags(). If a newer version replaced it, run: opbuild cache clear"
+        )
     else:
-        remedy = "Install the library that it names, or add its folder to LD_LIBRARY_PATH."
+        remedy = "Correct the code that runs when the library is loaded."
     return f"{spec.label} was built, but cannot be loaded: {message}\n  {remedy}"

@@ -45,7 +45,7 @@ class Request:
     def hits(self, recipe: Json, can_build: bool) -> Iterator[Path]:
         """From bundles, whatever runs here; from the cache, what a build would give."""
         for root in self.read_only_roots():
-            yield from self.hits_in(root, recipe, exact=False, can_build=can_build)
+            yield from self.hits_in(root, recipe, exact=False, can_build=False)
         root = settings.cache_dir()
         for artifact in self.hits_in(root, recipe, exact=can_build, can_build=can_build):
             cache.mark_used(artifact.parent)

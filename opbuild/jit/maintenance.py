@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +14,6 @@ import filelock
 
 from opbuild.errors import InputError
 from opbuild.jit import cache, key, settings, store
-
-# A working folder is taken for a killed build's once nothing in it has changed for this long.
-ABANDONED_S = 24 * 3600
 
 _HEX = "[0-9a-f]{32}"
 _ENTRY = re.compile(rf"\w+-{_HEX}")
@@ -73,7 +69,7 @@ def prune(
     with store.writing(root):
         store.make_dir(root, root / "tmp")
         removed = [entry for entry in doomed if store.discard(root, entry.path)]
-    _sweep(root, 0 if max_size == 0 else min(max_age or ABANDONED_S, ABANDONED_S))
+    _sweep(root, 0 if max_size == 0 else min(max_age or store.ABANDONED_S, store.ABANDONED_S))
     return removed
 
 
@@ -107,23 +103,13 @@ def _describe(path: Path) -> Entry | None:
     )
 
 
-def _older_than(path: Path, age: float) -> bool:
-    try:
-        return time.time() - max(p.lstat().st_mtime for p in (path, *cache.list_dir(path))) >= age
-    except OSError:
-        return False
-
-
 def _sweep(root: Path, log_age: float) -> None:
     for path in _matching(root / "logs", rf"\w+-{_HEX}\.log"):
-        if _older_than(path, log_age):
+        if store.older_than(path, log_age):
             _unlink(path)
     # Inline sources are written again on demand, but a build may be reading a recent one.
     for folder in ("tmp", "sources"):
-        for path in _matching(root / folder, _HEX):
-            if _older_than(path, ABANDONED_S):
-                _unlink(path)
-                shutil.rmtree(path, ignore_errors=True)
+        store.sweep_abandoned(root, folder)
     for path in _matching(root / "locks", rf"{_HEX}\.lock"):
         # Deleting a lock that somebody has just opened costs a duplicate build at worst.
         with contextlib.suppress(OSError, NotImplementedError), filelock.FileLock(path, timeout=0):

@@ -5,19 +5,18 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbuild.errors import InputError
-from opbuild.jit import loader, settings, targets, torch_install
+from opbuild.jit import flags, loader, settings, targets
 from opbuild.jit.spec import BuildSpec, Compiler
 
 if TYPE_CHECKING:
     from opbuild.jit.compiled import Compiled
 
 _STEERING_VARIABLES = ("GCC_EXEC_PREFIX", "COMPILER_PATH", "LD_RUN_PATH")
-_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _FOR_THIS_CPU = ("-march=native", "-mcpu=native", "-mtune=native")
 
 
@@ -29,10 +28,15 @@ class NativeCompiler(Compiler):
         # The limited API and DLPack's major version are the whole ABI of a light build.
         portable = uses_limited_api(spec)
         facts["python"] = "abi3" if portable else f"{sys.implementation.cache_tag}{sys.abiflags}"
-        facts["torch"] = torch_install.build_id() if spec.links_torch else "dlpack 1"
-        for name in (*_STEERING_VARIABLES, *(_NVCC_VARIABLES if spec.cuda_archs else ())):
-            if value := settings.text(name):
-                facts[name] = value
+        facts["torch"] = "dlpack 1"
+        if spec.links_torch:
+            from opbuild.jit import torch_install
+
+            facts["torch"] = torch_install.build_id()
+        for where in ("PREPEND", "APPEND") if spec.cuda_archs else ():
+            # conda names its compiler here, which is a choice of tool and no flag.
+            if others := flags.split_host(nvcc_variable(where))[1]:
+                facts[f"NVCC_{where}_FLAGS"] = " ".join(others)
         if options := " ".join(split_command(command_from("CXX"))[1]):
             facts["CXX options"] = options
         every_flag = " ".join((*spec.cxx_args, *spec.nvcc_args, *facts.values()))
@@ -50,6 +54,9 @@ class NativeCompiler(Compiler):
                         return f"compiler: built with another {tool} than the one chosen"
                 elif traits.get(f"{tool} chosen"):
                     return f"compiler: built with a {tool} that is no longer chosen"
+            for name in _STEERING_VARIABLES:
+                if traits.get(name, "") != settings.text(name):
+                    return f"compiler: built with another {name}"
         if needed := traits.get("cpu", "").split():
             lacking = [feature for feature in needed if feature not in targets.cpu_features()]
             if lacking:
@@ -88,6 +95,29 @@ def command_from(variable: str) -> list[str]:
         return shlex.split(value)
     except ValueError as error:
         raise InputError(f"{variable}={value!r} is not a command: {error}. Fix it.") from None
+
+
+def steering() -> dict[str, str]:
+    """The variables that pick the compiler's parts, as far as they are set."""
+    return {name: value for name in _STEERING_VARIABLES if (value := settings.text(name))}
+
+
+def nvcc_variable(where: str) -> list[str]:
+    return settings.text(f"NVCC_{where}_FLAGS").split()
+
+
+def host_in_flags(nvcc_args: Sequence[str]) -> str:
+    """The -ccbin that nvcc will see last, or ""."""
+    return flags.split_host([*nvcc_variable("PREPEND"), *nvcc_args, *nvcc_variable("APPEND")])[0]
+
+
+def chosen_nvcc_host(nvcc_args: Sequence[str]) -> tuple[list[str], str]:
+    """(the host compiler that the user named for nvcc alone, where). nvcc takes a folder too."""
+    named = host_in_flags(nvcc_args)
+    command = [named] if named else command_from("NVCC_CCBIN")
+    if len(command) == 1 and os.path.isdir(command[0]):
+        command = [os.path.join(command[0], "gcc")]
+    return command, "-ccbin" if named else "$NVCC_CCBIN"
 
 
 def split_command(command: list[str]) -> tuple[list[str], list[str]]:
@@ -133,7 +163,7 @@ def chosen_tools(spec: BuildSpec) -> dict[str, str]:
     if spec.cuda_archs:
         home = chosen_cuda_home()
         chosen["nvcc"] = [os.path.join(home[1], "bin", "nvcc")] if home else []
-        chosen["ccbin"] = split_command(command_from("NVCC_CCBIN"))[0]
+        chosen["ccbin"] = split_command(chosen_nvcc_host(spec.nvcc_args)[0])[0]
     return {tool: fingerprint(programs) for tool, programs in chosen.items() if programs}
 
 
@@ -145,12 +175,5 @@ def _driver_is_older_than(major: int) -> bool:
 
 
 def driver_cuda_major() -> int:
-    """The newest CUDA major version that the driver runs, or 0. Does not initialise CUDA."""
-    import ctypes
-
-    version = ctypes.c_int(0)
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except (OSError, AttributeError):
-        return 0
-    return version.value // 1000
+    """The newest CUDA major version that the driver runs, or 0."""
+    return (targets.driver_version() or (0, 0))[0]

@@ -91,7 +91,7 @@ def _traits(commands: Commands) -> dict[str, str]:
     """What `NativeCompiler.objection` judges."""
     tools = commands.tools
     used = {"cxx": list(tools.host.command)}
-    traits = {"cpu": " ".join(dependencies.cpu_features_used(commands))}
+    traits = {"cpu": " ".join(dependencies.cpu_features_used(commands)), **native.steering()}
     if tools.toolkit:
         used |= {"nvcc": [str(tools.toolkit.nvcc)], "ccbin": list(tools.nvcc_host.command)}
         traits["cuda"] = dotted(tools.toolkit.version)

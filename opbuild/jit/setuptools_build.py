@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
-from opbuild.jit import bundle, flags, parallel, settings, store, targets, torch_install
+from opbuild.errors import OpBuildError
+from opbuild.jit import bundle, cache, flags, installed, parallel, settings, store, targets
 from opbuild.jit.native import NativeCompiler
 from opbuild.jit.spec import BuildSpec
 
@@ -51,16 +52,26 @@ class BuildExtension(build_ext):
         bundles = [e.name for e in self.extensions or () if isinstance(e, BundleExtension)]
         if any(fullname in (name, name.rpartition(".")[2]) for name in bundles):
             return path
-        return f"{path}.so" if self._no_abi_suffix else super().get_ext_filename(fullname)
+        usual: Callable[[str], str] = super().get_ext_filename
+        return f"{path}.so" if self._no_abi_suffix else usual(fullname)
 
     def copy_file(self, infile: Any, outfile: Any, *args: Any, **options: Any) -> Any:
         # An in-place or editable build copies each result into the source tree.
         if Path(infile).is_dir():
             shutil.rmtree(outfile, ignore_errors=True)
             return shutil.copytree(infile, outfile), True
-        if (stamp := Path(infile).with_suffix(".torch")).is_file():
-            shutil.copyfile(stamp, Path(outfile).with_suffix(".torch"))
+        if (manifest := installed.manifest_of(Path(infile))).is_file():
+            shutil.copyfile(manifest, installed.manifest_of(Path(outfile)))
         return super().copy_file(infile, outfile, *args, **options)
+
+    def get_output_mapping(self) -> dict[str, str]:
+        # A strict editable install links each of these. It cannot link a folder, and a link voids
+        # an entry, so it goes without the bundle.
+        files = {k: v for k, v in super().get_output_mapping().items() if not Path(v).is_dir()}
+        for built, source in list(files.items()):
+            if (manifest := installed.manifest_of(Path(source))).is_file():
+                files[str(installed.manifest_of(Path(built)))] = str(manifest)
+        return files
 
     def build_extensions(self) -> None:
         bundles: dict[Path, list[bundle.Buildable]] = {}
@@ -81,6 +92,14 @@ class BuildExtension(build_ext):
             parallel.run_all(self._build_module, modules)
 
     def _build_module(self, extension: Extension) -> None:
+        try:
+            self._install_module(extension)
+        except OpBuildError as error:
+            if not extension.optional:
+                raise
+            self.warn(f"the optional extension {extension.name} was not built: {error}")
+
+    def _install_module(self, extension: Extension) -> None:
         if isinstance(extension, ModuleExtension):
             spec = extension.builder.spec()
         else:
@@ -92,8 +111,7 @@ class BuildExtension(build_ext):
         target.unlink(missing_ok=True)  # A running process may have the old one mapped.
         shutil.copyfile(artifact, target)
         if isinstance(extension, ModuleExtension):
-            # The builder's load() reads this, so that it never imports a build for another torch.
-            target.with_suffix(".torch").write_text(torch_install.build_id())
+            shutil.copyfile(artifact.with_name(cache.MANIFEST), installed.manifest_of(target))
 
 
 def _built(units: list[bundle.Unit], out: Path | None) -> list[Path]:
@@ -110,10 +128,11 @@ def _spec_of(extension: Extension) -> BuildSpec:
     by_tool = extra if isinstance(extra, Mapping) else {"cxx": extra, "nvcc": extra}
     macros = [f"-D{k}" if v is None else f"-D{k}={v}" for k, v in extension.define_macros]
     macros += [f"-U{name}" for name in extension.undef_macros]
+    if extension.py_limited_api and not any("Py_LIMITED_API" in macro for macro in macros):
+        macros.append("-DPy_LIMITED_API=0x030A0000")
     link = [*map(str, extension.extra_objects), *(f"-L{path}" for path in extension.library_dirs)]
     link += [f"-Wl,-rpath,{path}" for path in extension.runtime_library_dirs]
-    # The engine links the CUDA runtime itself, also from toolkits that have no libcudart.so.
-    link += [f"-l{name}" for name in extension.libraries if name != "cudart"]
+    link += [f"-l{name}" for name in extension.libraries]
     sources = tuple(here / source for source in extension.sources)
     nvcc_args = flags.anchored([*macros, *by_tool.get("nvcc", ())], here)
     cuda = "cudart" in extension.libraries or any(source.suffix == ".cu" for source in sources)

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 __all__ = ["BuildSpec", "Compiler"]
 
 
-@dataclass(frozen=True)
+# Each method that a dataclass generates is compiled at import, which every warm load waits for.
+@dataclass(frozen=True, repr=False, eq=False)
 class BuildSpec:
     """One build, fully described. Paths are absolute; only what they hold reaches the key."""
 
@@ -30,6 +31,16 @@ class BuildSpec:
     links_torch: bool = False
     module_name: str = ""
     """The Python module that the library defines, where something will import it by name."""
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.sources, self.defines, self.cuda_archs))
 
     @property
     def identifier(self) -> str:

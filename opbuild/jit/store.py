@@ -9,6 +9,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import shutil
 import stat
 import time
@@ -23,6 +24,8 @@ from opbuild.jit.spec import BuildSpec
 from opbuild.jit.trust import require_trusted
 
 FOLDERS = ("entries", "index", "locks", "logs", "sources", "tmp")
+# A working folder is taken for a killed build's once nothing in it has changed for this long.
+ABANDONED_S = 24 * 3600
 
 
 @contextlib.contextmanager
@@ -79,6 +82,23 @@ def private_folder(root: Path) -> Iterator[Path]:
     finally:
         # EBUSY from NFS is no reason to fail a build. Pruning takes what is left.
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def older_than(path: Path, age: float) -> bool:
+    try:
+        return time.time() - max(p.lstat().st_mtime for p in (path, *cache.list_dir(path))) >= age
+    except OSError:
+        return False
+
+
+def sweep_abandoned(root: Path, folder: str) -> None:
+    """Delete what killed builds left in one of the cache's folders."""
+    for path in cache.list_dir(root / folder):
+        ours = re.fullmatch("[0-9a-f]{32}", path.name) and not os.path.islink(path)
+        if ours and older_than(path, ABANDONED_S):
+            with contextlib.suppress(OSError):
+                path.unlink()
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def write_file(root: Path, path: Path, content: bytes) -> None:

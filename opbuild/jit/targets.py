@@ -12,6 +12,14 @@ from opbuild.errors import InputError, ToolchainError
 from opbuild.jit import settings
 
 _MAJORS = (3, 5, 6, 7, 8, 9, 10, 11, 12)
+_TARGET_FLAGS = (
+    "-gencode",
+    "--generate-code",
+    "-arch",
+    "--gpu-architecture",
+    "-code",
+    "--gpu-code",
+)
 _NAMED = {
     "kepler": "3.5+PTX",
     "kepler+tesla": "3.7",
@@ -71,11 +79,25 @@ def default_archs() -> tuple[str, ...]:
     return parse_archs(settings.text("TORCH_CUDA_ARCH_LIST")) or parse_archs("native")
 
 
+def target_flags(nvcc_args: Sequence[str]) -> list[str]:
+    """The flags that name GPU targets, each with its value."""
+    return [
+        flag
+        for i, flag in enumerate(nvcc_args)
+        if flag.partition("=")[0] in _TARGET_FLAGS or (i and nvcc_args[i - 1] in _TARGET_FLAGS)
+    ]
+
+
 def named_in(nvcc_args: Sequence[str]) -> tuple[str, ...]:
     """Targets that the flags themselves name, which win over any list."""
-    line = " ".join(nvcc_args)
-    if "arch" not in line:
+    line = " ".join(target_flags(nvcc_args))
+    if not line:
         return ()
+    if re.search(r"[= ]all(-major)?\b", line):
+        raise InputError(
+            f"{line!r} means other GPUs with each toolkit. Remove it, and name the targets in "
+            "TORCH_CUDA_ARCH_LIST."
+        )
     if re.search(r"(-arch|--gpu-architecture)[= ]native", line):
         return parse_archs("native")
     found = re.findall(r"(code=\[?\"?|,)?\b(sm|compute)_(\d+[af]?)", line)
@@ -126,6 +148,18 @@ def _nvml_gpus() -> tuple[tuple[str, tuple[int, int]], ...]:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         return ()
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs, or None without one. Does not initialise CUDA."""
+    import ctypes
+
+    version = ctypes.c_int(0)
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
 def runs_on(arch: str, gpu: tuple[int, int]) -> bool:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opbuild.errors import ToolchainError
-from opbuild.jit import native, settings, torch_install
+from opbuild.jit import native, process, settings, torch_install
 from opbuild.jit.spec import BuildSpec
 
 SYSTEM_TOOLKITS = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda")
@@ -68,15 +68,16 @@ def dotted(version: Sequence[int]) -> str:
 
 
 def toolchain_for(spec: BuildSpec) -> Toolchain:
-    any_host = any("allow-unsupported-compiler" in flag for flag in spec.nvcc_args)
-    return find_toolchain(cuda=bool(spec.cuda_archs), who=spec.label, any_host=any_host)
+    return find_toolchain(bool(spec.cuda_archs), spec.label, spec.nvcc_args)
 
 
-def find_toolchain(cuda: bool = False, who: str = "This op", any_host: bool = False) -> Toolchain:
+def find_toolchain(
+    cuda: bool = False, who: str = "This op", nvcc_args: Sequence[str] = ()
+) -> Toolchain:
     """The tools that a build would use now. Raises ToolchainError with the remedy."""
     rejected: list[str] = []
-    hosts = _host_compilers("CXX", rejected)
-    host = next(hosts, None)
+    cxx = native.command_from("CXX"), "$CXX"
+    host = next(_host_compilers(*cxx, rejected), None)
     if host is None:
         raise ToolchainError(
             f"{who} needs a C++ compiler, and none that works was found.\n"
@@ -86,13 +87,12 @@ def find_toolchain(cuda: bool = False, who: str = "This op", any_host: bool = Fa
     if not cuda:
         return Toolchain(find_ninja(who), host, None, host, tuple(rejected))
     toolkit = find_toolkit(who, rejected)
-    any_host |= any(
-        "allow-unsupported-compiler" in settings.text(f"NVCC_{where}_FLAGS")
-        for where in ("PREPEND", "APPEND")
-    )
-    separate = bool(settings.text("NVCC_CCBIN"))
+    every_flag = (*native.nvcc_variable("PREPEND"), *nvcc_args, *native.nvcc_variable("APPEND"))
+    any_host = any("allow-unsupported-compiler" in flag for flag in every_flag)
+    ccbin = native.chosen_nvcc_host(nvcc_args)
+    separate = bool(ccbin[0])
     refusals: list[str] = []
-    for candidate in _host_compilers("NVCC_CCBIN" if separate else "CXX", refusals):
+    for candidate in _host_compilers(*(ccbin if separate else cxx), refusals):
         newest = _newest_host(toolkit, candidate.family)
         if any_host or newest is None or candidate.version[0] <= newest:
             host = host if separate else candidate
@@ -100,15 +100,15 @@ def find_toolchain(cuda: bool = False, who: str = "This op", any_host: bool = Fa
         refusals.append(f"{candidate} is newer than {candidate.family} {newest}, nvcc's limit")
     raise ToolchainError(
         f"{who} needs a host compiler that {toolkit} accepts.\n  {'; '.join(refusals)}.\n"
-        f"  Install g++-{_newest_host(toolkit, 'gcc')} or older and set CXX to it, or install a "
-        "newer toolkit and set CUDA_HOME."
+        f"  Install g++-{_newest_host(toolkit, 'gcc')} or older and name it in "
+        f"{ccbin[1] if separate else 'CXX'}, or install a newer toolkit and set CUDA_HOME."
     )
 
 
-def _host_compilers(variable: str, rejected: list[str]) -> Iterator[HostCompiler]:
+def _host_compilers(named: list[str], where: str, rejected: list[str]) -> Iterator[HostCompiler]:
     """Working compilers, best first. One that the user named is the only candidate."""
-    if command := native.command_from(variable):
-        candidates = [(command, f"${variable}")]
+    if named:
+        candidates = [(named, where)]
     else:
         beside = os.path.dirname(sys.executable)
         versions = [f"g++-{major}" for major in range(20, _OLDEST["gcc"] - 1, -1)]
@@ -117,7 +117,7 @@ def _host_compilers(variable: str, rejected: list[str]) -> Iterator[HostCompiler
         conda = glob.glob(os.path.join(glob.escape(beside), "*-conda-linux-gnu-g++"))
         candidates += [([path], "beside Python") for path in sorted(conda)]
         if not candidates:
-            rejected.append(f"${variable} (unset), PATH (no c++, g++ or clang++), {beside}")
+            rejected.append(f"{where} (unset), PATH (no c++, g++ or clang++), {beside}")
     for command, origin in candidates:
         programs, options = native.split_command(command)
         resolved = [native.which(program) or "" for program in programs]
@@ -131,15 +131,21 @@ def _host_compilers(variable: str, rejected: list[str]) -> Iterator[HostCompiler
             yield host
 
 
-def run_tool(command: Sequence[str]) -> tuple[int, str]:
+def run_tool(command: Sequence[str], folder: Path | None = None) -> tuple[int, str]:
     """(status, output) of a quick question to a tool."""
     hidden = ("CPATH", "CPLUS_INCLUDE_PATH")
     environment = {k: v for k, v in os.environ.items() if k not in hidden} | {"LC_ALL": "C"}
     try:
-        done = subprocess.run(command, input=b"", capture_output=True, env=environment, timeout=120)
-    except (OSError, subprocess.TimeoutExpired) as error:
+        with process.start(
+            command, folder, environment, subprocess.DEVNULL, subprocess.PIPE
+        ) as tool:
+            try:
+                output, errors = tool.communicate(timeout=120)
+            finally:
+                tool.kill()
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         return 1, str(error)
-    return done.returncode, os.fsdecode(done.stdout + done.stderr)
+    return tool.returncode, os.fsdecode(output + errors)
 
 
 @functools.cache

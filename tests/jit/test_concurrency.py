@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from opbuild.jit import maintenance
-from tests.jit.project import answer_of, is_running, wait_until
+from tests.jit.project import answer_of, is_running, script, wait_until
 
 NO_LOCKS = "import fcntl; fcntl.flock = lambda *arguments: None"
 REFUSED_LOCKS = """
@@ -87,6 +87,38 @@ def test_clearing_the_cache_spares_a_build_under_way(project):
     maintenance.clear(project.cache)
     project.resume()
     assert (answer_of(process), project.compiles) == (1, 1)
+
+
+def test_deleting_the_cache_during_a_build_costs_only_time(project):
+    project.hook("before", f"rm -rf {project.cache}")
+    assert (project.load(), project.compiles) == (1, 2)
+
+
+def test_a_fork_neither_holds_up_a_build_nor_keeps_its_compiler_alive(project):
+    # Another thread forks a long-lived worker whenever a tool is being started.
+    forking = """
+import os, subprocess, threading, time
+def fork():
+    if os.fork() == 0:
+        os.close(1), os.close(2)
+        while os.path.exists(os.environ["ALIVE"]): time.sleep(0.2)
+        os._exit(0)
+def start(*arguments, real=subprocess.Popen._execute_child):
+    forker = threading.Thread(target=fork)
+    forker.start()
+    forker.join(0.1)
+    return real(*arguments)
+subprocess.Popen._execute_child = start
+"""
+    alive = script(project.folder / "alive", "")
+    try:
+        process, children = stalled(project, env={"ALIVE": alive}, before=forking)
+        ninja = next(child for child in children if child.name() == "ninja")
+        process.kill()
+        process.communicate()
+        wait_until(lambda: not is_running(ninja), 30)
+    finally:
+        alive.unlink()
 
 
 def test_an_entry_pruned_between_finding_and_opening_is_built_again(project):

@@ -51,8 +51,11 @@ class StepBuilder(TorchCPUOpBuilder):
 """
 LIBRARY = """#include <torch/library.h>
 int64_t add(int64_t x) { return x + %d; }
-TORCH_LIBRARY(existing, m) { m.def("add", &add); }
+#define DEFINE(name, m) TORCH_LIBRARY(name, m)
+namespace nested { DEFINE(existing, m) { m.def("add", &add); } }
 """
+# The symbol that one of torch's macros leaves, without the time that its header takes.
+UNMACROED = "#include <c10/macros/Export.h>\nnamespace a { [[gnu::used]] static int %s; }\n"
 STABLE = """#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 int64_t count(torch::stable::Tensor x) { return x.numel(); }
@@ -64,7 +67,7 @@ STABLE_TORCH_LIBRARY_IMPL(existing_stable, CPU, m) { m.impl("count", TORCH_BOX(&
 def test_a_deepspeed_builder_and_its_pybind_source_move_over(tmp_path, monkeypatch):
     script(tmp_path / "csrc/includes/step.h", ADAM_HEADER)
     script(tmp_path / "csrc/step/step.cpp", ADAM)
-    names = {"__file__": str(tmp_path / "op_builder/step.py")}
+    names = {"__file__": str(tmp_path / "op_builder/cpu/step.py")}
     exec(ADAM_BUILDER, names)
     builder = names["StepBuilder"]()
     op = builder.load(verbose=False)
@@ -94,6 +97,11 @@ def test_deepspeeds_helpers(monkeypatch):
     ]
     assert builder.spec().cuda_archs == ("8.0", "9.0a+PTX")
     assert "-DBF16_AVAILABLE" in builder.spec().nvcc_args
+    assert "-U__CUDA_NO_BFLOAT16_CONVERSIONS__" in builder.spec().nvcc_args
+    members = {"MIN_COMPUTE_CAPABILITY": 9, "sources": AmpereBuilder.sources}
+    newer = type("NewerBuilder", (opbuild.compat.CUDAOpBuilder,), members)("newer")
+    assert newer.spec().cuda_archs == ("9.0a+PTX",)
+    assert "9.0" in targets.parse_archs(opbuild.compat.get_default_compute_capabilities())
     assert builder.has_function("cos", ["m"])
     assert not builder.has_function("nonesuch", ["m"])
     assert builder.command_exists("nonesuch|sh")
@@ -111,9 +119,28 @@ def test_a_torch_library_source_registers_its_ops_and_cannot_do_so_twice(project
     project.source.write_text(LIBRARY % 1)
     assert builder.load().add(1) == torch.ops.existing.add(1) == builder.load().add(1) == 2
     # The same namespace from a source that is quick to compile. Loading it would abort.
-    project.source.write_text("#include <c10/macros/Export.h>\n#if 0\n" + LIBRARY % 2 + "#endif\n")
+    project.source.write_text(UNMACROED % "TORCH_LIBRARY_static_init_existing")
     with pytest.raises(BuildError, match="restart Python"):
         builder.load()
+
+
+@pytest.mark.parametrize("stripped", [False, True])
+def test_a_namespace_that_another_loader_defined_is_refused(project, monkeypatch, stripped):
+    theirs = torch.library.Library(f"theirs{stripped:d}", "DEF")
+    source = UNMACROED % f"STABLE_TORCH_LIBRARY_static_init_{theirs.ns}"
+    project.source.write_text(source + f"#if 0\nTORCH_LIBRARY({theirs.ns}, m)\n#endif\n" * stripped)
+    with pytest.raises(BuildError, match=rf"torch\.ops\.{theirs.ns}, as another library"):
+        project.builder(monkeypatch, extra_ldflags=["-s"] * stripped).load()
+
+
+def test_an_edited_fragment_is_refused_and_another_ops_is_not(project, monkeypatch):
+    builder = project.builder(monkeypatch)
+    project.source.write_text(UNMACROED % "TORCH_LIBRARY_FRAGMENT_static_init_in_parts_2")
+    builder.load()
+    project.source.write_text(UNMACROED % "TORCH_LIBRARY_FRAGMENT_static_init_in_parts_3")
+    with pytest.raises(BuildError, match=r"torch\.ops\.in_parts,"):
+        builder.load()
+    assert type(builder)("another").load() is torch.ops
 
 
 def test_a_stable_abi_source_builds(project, monkeypatch):
@@ -146,6 +173,32 @@ def test_inline_text_is_rebuilt_when_a_cell_changes():
     for value in (1, 2, 1):
         op = opbuild.load_inline("cell", f"int answer() {{ return {value}; }}", functions="answer")
         assert op.answer() == value
+
+
+def test_inline_text_is_judged_by_its_code_and_not_by_its_comments(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
+    cpp = """// Unlike at::add, and unlike device(), which is below.
+    const char* host() { return "torch::Tensor"; }"""
+    cuda = "int device() { return 2; }\nint own() { return 3; }\nOPBUILD_EXPORT(own);"
+    op = opbuild.load_inline("both", cpp, cuda, ["host", "device", "own"])
+    assert (op.host(), op.device(), op.own()) == ("torch::Tensor", 2, 3)
+    assert opbuild.load_inline("plain", cpp, functions="host").__file__.endswith("/opbuild_op.so")
+
+
+def test_inline_text_loads_from_a_bundle_with_no_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPBUILD_CACHE_DIR", str(tmp_path / "bundle"))
+    op = opbuild.load_inline("cell", "int answer() { return 5; }", functions="answer")
+    monkeypatch.setenv("OPBUILD_PREBUILT", str(tmp_path / "bundle"))
+    monkeypatch.setenv("OPBUILD_CACHE_DIR", str(script(tmp_path / "a file", "")))
+    assert opbuild.load_inline("cell", "int answer() { return 5; }", functions="answer") is op
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"extra_cflags": "-O3"}, {"extra_include_paths": "."}, {"cuda_sources": [b""]}]
+)
+def test_an_inline_argument_of_the_wrong_type_is_named(wrong):
+    with pytest.raises(InputError, match=next(iter(wrong))):
+        opbuild.load_inline("cell", "int f();", **wrong)
 
 
 def test_inline_errors_give_the_line_of_the_string():

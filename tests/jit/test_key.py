@@ -1,5 +1,6 @@
 """Whatever changes a build's result causes a rebuild, and nothing else does."""
 
+import copy
 import os
 import shlex
 import shutil
@@ -61,7 +62,7 @@ def test_an_edit_takes_effect_in_the_same_process(project, monkeypatch):
     first = builder.load()
     project.source.write_text(template % 20 + SOURCE.replace("VALUE", "kept()"))
     assert (builder.load().answer(), first.answer()) == (20, 10)
-    assert builder.load() is builder.load()
+    assert builder.load() is builder.load() is copy.deepcopy(builder).load()
 
 
 def test_variants_build_on_first_use_under_their_own_keys(project, monkeypatch):
@@ -104,6 +105,44 @@ def test_a_header_is_watched_however_it_is_reached(project, tmp_path, way):
         script(header, f"#define VALUE {value}\n")
         options.write_text(f"-DVALUE={value}")
         assert project.load(**arguments) == value
+
+
+def test_a_header_is_watched_through_a_link_that_is_turned(project, tmp_path):
+    project.header.write_text("#include <far.h>")
+    current = tmp_path / "the-current-release"
+    for value in (1, 2):
+        current.unlink(missing_ok=True)
+        current.symlink_to(script(tmp_path / f"{value}/far.h", f"#define VALUE {value}").parent)
+        assert project.load(cxx_args=["-MMD", "-isystem", current]) == value
+
+
+def test_a_named_folder_inside_a_system_one_is_the_ops_own(project, tmp_path):
+    system = tmp_path / "usr/include"
+    cxx = script(tmp_path / "cxx", f'#!/bin/sh\nexec {project.cxx} -idirafter {system} "$@"\n')
+    project.header.write_text("#include <far.h>")
+    for value in (1, 2):
+        far = script(system / f"library-{value}/far.h", f"#define VALUE {value}")
+        assert project.load({"CXX": cxx}, include_paths=[far.parent]) == value
+
+
+def test_a_copied_op_still_watches_a_header_that_it_names_in_full(project, tmp_path):
+    original = project.header
+    project.source.write_text(SOURCE.replace("value.h", str(original)))
+    assert project.load() == 1
+    project.source = shutil.copytree(original.parent, tmp_path / "copy") / project.source.name
+    original.write_text("#define VALUE 2\n")
+    assert project.load() == 2
+
+
+def test_ccache_with_a_base_folder_still_gives_hits(project, tmp_path):
+    env = {"CXX": "ccache g++", "CCACHE_DIR": tmp_path / "cc", "CCACHE_BASEDIR": tmp_path}
+    assert project.load(env) == project.load(env | {"OPBUILD_NO_JIT": 1}) == 1
+
+
+def test_a_deleted_header_is_an_error_and_not_a_hit(project):
+    assert project.load() == 1
+    project.header.rename(project.header.with_name("renamed.h"))
+    assert "value.h: No such file" in project.error()
 
 
 def test_a_static_library_is_in_the_key(project, tmp_path):

@@ -80,6 +80,14 @@ def test_abandoned_folders_and_damaged_entries_are_swept(builder, project):
     assert (dead.exists(), alive.exists(), left()) == (False, True, [1, 9])
 
 
+def test_a_build_sweeps_up_after_one_that_was_killed_long_ago(builder, project):
+    dead = project.cache / "tmp" / ("a" * 32)
+    dead.mkdir()
+    age(dead, 2)
+    builder.build(DAYS=0)
+    assert not dead.exists()
+
+
 def test_entries_of_a_newer_release_are_left_alone(builder, project):
     builder.build(DAYS=5).with_name("manifest.json").write_text(json.dumps({"format": 99}))
     assert maintenance.prune() == []

@@ -134,13 +134,14 @@ setup(
 )
 """
 LIBRARY_USE = """
+import site; site.addsitedir(".")
 import torch, library._C
 from library.builders import AnswerBuilder, OldBuilder
 print(AnswerBuilder().load().answer(), OldBuilder("old").load().answer(), library._C.answer())
 """
 
 
-@pytest.mark.parametrize("how", ["wheel", "in place"])
+@pytest.mark.parametrize("how", ["wheel", "editable"])
 def test_a_library_ships_its_ops_and_runs_without_a_compiler(tmp_path, how):
     source, site = tmp_path / "source", tmp_path / "site"
     files = {"__init__.py": "", "builders.py": LIBRARY_BUILDERS, "answer.cpp": SOURCE}
@@ -152,7 +153,14 @@ def test_a_library_ships_its_ops_and_runs_without_a_compiler(tmp_path, how):
         run(sys.executable, "-m", "pip", "install", *OFFLINE, "--target", site, ".", cwd=source)
         shutil.rmtree(source)
     else:
-        run(sys.executable, "setup.py", "build_ext", "--inplace", cwd=source)
-        site = source
+        install = ("-m", "pip", "install", *OFFLINE, "--target", site, "-e", ".")
+        run(sys.executable, *install, cwd=source)
     sealed = {"OPBUILD_NO_JIT": "1", "OPBUILD_CACHE_DIR": str(tmp_path / "empty"), "PATH": ""}
     assert run(sys.executable, "-c", LIBRARY_USE, cwd=site, **sealed) == "42 42 7\n"
+    if how == "editable":
+        # Only the plain extension has no builder to notice an edit.
+        (source / "library/value.h").write_text("#define VALUE 43\n")
+        assert run(sys.executable, "-c", LIBRARY_USE, cwd=site) == "43 43 7\n"
+        shutil.rmtree(site)
+        run(sys.executable, *install, "--config-settings", "editable_mode=strict", cwd=source)
+        assert run(sys.executable, "-c", LIBRARY_USE, cwd=site) == "43 43 43\n"
