@@ -72,19 +72,19 @@ def compare(models, data, repeats):
         name: functools.partial(step, model, optimizer, data, no_sync)
         for name, (model, no_sync, optimizer) in models.items()
     }
-    losses = {name: run().item() for name, run in runs.items()}
+    losses = {name: run().item() for name, run in runs.items()}  # compiles
     moved = {name: bytes_moved(models[name][0], run) for name, run in runs.items()}
     seconds = {name: [] for name in runs}
     for _ in range(repeats):
         for name, run in runs.items():
             dist.barrier()
             started = time.perf_counter()
-            run()
+            losses[name] = run().item()
             dist.barrier()
             seconds[name].append(time.perf_counter() - started)
     medians = {name: statistics.median(values) for name, values in seconds.items()}
     title = f"{len(data)} micro-batches of {data[0].numel()} tokens"
-    lines = [f"{title:32}  s a step  (min-max)  speed  gathered MB  reduced MB  first loss"]
+    lines = [f"{title:32}  s a step  (min-max)  speed  gathered MB  reduced MB   last loss"]
     for name, median in medians.items():
         gathered, reduced = moved[name]
         lines.append(

@@ -164,8 +164,8 @@ class Engine:
     ) -> None:
         if self._in_forward:
             self.planner.enter(Run(footprint, tuple(params.values()), values))
-        if params:
-            self._agree_on_graph("forward", footprint.orders[0], params)
+        if order := footprint.orders[0]:
+            self._agree_on_graph("forward", order, params)
         choice = ladder.choice_at(self.planner.proposal.level, len(self.params))
         count = choice.offloaded_activations - self.planner.offloadable_before()
         self.handle.set_offload(count if self._in_forward else 0, self.id)

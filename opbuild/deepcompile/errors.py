@@ -18,9 +18,10 @@ class BudgetError(InputError):
         self.budget, self.least = budget, least
 
     def __str__(self) -> str:
+        least = format_bytes(self.least, at_least=True)
         return (
             f"memory_budget={format_bytes(self.budget)} cannot be met, even with optimizer state "
             "and activations offloaded.\n"
-            f"  The least that can is {format_bytes(self.least)} ({self.least} bytes) a rank.\n"
+            f"  The least that can is {least} ({self.least} bytes) a rank.\n"
             "  Raise the budget, or use more ranks, smaller micro-batches or bf16 compute."
         )

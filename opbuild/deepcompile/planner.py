@@ -36,6 +36,7 @@ class Planner:
         self._runs: list[Run] = []
         self._eager: set[int] = set()
         self._training = self._exploring = self._warned = False
+        self._saved: tuple[Workload, Choice, int] | None = None
         self._evaluated: list[tuple[Run, int]] = []
 
     def start(self, training: bool) -> None:
@@ -72,7 +73,10 @@ class Planner:
         work = self._as_run() if new else self.work
         # What eager code saves for the backward pass is in no graph, so it has to be measured.
         other = unaccounted() if work.eager else 0
-        other = _rounded(other - _saved_bytes(work, choice)) if other else 0
+        if other:
+            if self._saved is None or self._saved[:2] != (work, choice):
+                self._saved = (work, choice, _saved_bytes(work, choice))
+            other = _rounded(other - self._saved[2])
         if new:
             self._record(replace(work, other=max(work.other, other)))
         else:
@@ -108,7 +112,7 @@ class Planner:
                 "Tensors outside the model now take %s, so training needs %s and will exceed "
                 "memory_budget. Free them (the last step's outputs?), or raise the budget.",
                 format_bytes(self.work.other),
-                format_bytes(proposal.least),
+                format_bytes(proposal.least, at_least=True),
             )
 
     def _is_whole_pass(self, run: Run) -> bool:

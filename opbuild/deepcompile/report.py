@@ -75,8 +75,9 @@ class Plan:
         parts = ", ".join(f"{kind} {format_bytes(getattr(top, kind))}" for kind in _KINDS)
         moved, size = self.moved, format_bytes
         prefetched = sum(gather.prefetched for gather in self.gathers)
+        least = size(self.least_budget, at_least=True)
         lines = {
-            "budget": f"{size(self.budget)} (the least is {size(self.least_budget)})",
+            "budget": f"{size(self.budget)} (the least is {least})",
             "estimated peak": f"{size(self.peak)} at {top.phase} {top.node}: {parts}",
             "gather buckets": f"{len(self.gathers)}, {prefetched} prefetched",
             "weights read eagerly": some(self.eager),

@@ -31,9 +31,10 @@ def parse_bytes(value: object, name: str) -> int:
     return math.ceil(size)
 
 
-def format_bytes(size: int) -> str:
-    """Rounded up, so that a printed minimum is enough when it is typed back in."""
+def format_bytes(size: int, at_least: bool = False) -> str:
+    """`at_least` rounds up, so that a printed minimum is enough when it is typed back in."""
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if size >= 1024**power:
-            return f"{-(-size * 100 // 1024**power) / 100:.2f}{unit}"
+            value = -(-size * 100 // 1024**power) / 100 if at_least else size / 1024**power
+            return f"{value:.2f}{unit}"
     return f"{size}B"

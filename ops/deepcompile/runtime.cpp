@@ -75,9 +75,9 @@ void register_param(int64_t id, const Tensor& shard, at::IntArrayRef shape, at::
   const int64_t numel = c10::multiply_integers(shape);
   const int64_t each = std::max<int64_t>(1, (numel + model.world - 1) / model.world);
   DC_CHECK(shard.dim() == 1 && shard.numel() == each && shard.is_contiguous(), "A shard of ", shape,
-           " over ", model.world, " ranks is flat with ", each, " elements, not ", shard.sizes(), ".");
-  registry().add(model, std::make_unique<Param>(Param{&model, shard, shape.vec(), numel, each, dtype,
-                                                      shard.scalar_type(), shard.device()}));
+           " over ", model.world, " ranks is flat with ", each, " elements, not ", shard.sizes());
+  Param param{&model, shard, shape.vec(), numel, each, dtype, shard.scalar_type(), shard.device()};
+  registry().add(model, std::make_unique<Param>(std::move(param)));
 }
 
 void set_persistent(at::TensorList shards, bool persistent) {
@@ -142,7 +142,8 @@ void flush_grads(int64_t id, bool boundary) {
 void reset(Which id) {
   drop_weights(id);
   for (auto& model : registry().models(id)) {
-    for (Reduction& reduction : std::exchange(model->reducing, {})) wait(*model, reduction.received);
+    for (Reduction& reduction : std::exchange(model->reducing, {}))
+      wait(*model, reduction.received);
     model->bucket.clear();
     model->boundary = true;
     for (auto& param : model->params) {
@@ -176,7 +177,8 @@ void def_graph_op(torch::Library& library, const std::string& schema, Function* 
                   at::Tag layout = at::Tag::flexible_layout) {
   const std::string name = schema.substr(0, schema.find('('));
   library.def(schema.c_str(), {layout});
-  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function));
+  library.impl(name.c_str(),
+               torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function));
   library.impl(name.c_str(),
                torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
 }
@@ -185,13 +187,16 @@ void def_graph_op(torch::Library& library, const std::string& schema, Function* 
 
 // A fragment, because a second owner of the namespace would abort the process while loading.
 TORCH_LIBRARY_FRAGMENT(dc, m) {
-  def_graph_op(m, "prefetch_params_fused(Tensor[] shards, bool early=False, Tensor? after=None) -> Tensor",
+  def_graph_op(m, "prefetch_params_fused(Tensor[] shards, bool early=False, Tensor? after=None)"
+                  " -> Tensor",
                prefetch_params_fused);
-  def_graph_op(m, "allgather_param(Tensor shard, int[] shape, ScalarType dtype, Tensor? after=None) -> Tensor",
+  def_graph_op(m, "allgather_param(Tensor shard, int[] shape, ScalarType dtype, Tensor? after=None)"
+                  " -> Tensor",
                allgather_param);
   def_graph_op(m, "wait_allgather(Tensor(a) weight, Tensor shard) -> Tensor(a)", wait_allgather);
   def_graph_op(m, "release_param(Tensor weight, Tensor shard) -> ()", release_param);
-  def_graph_op(m, "reduce_grad(Tensor grad, Tensor shard, bool last=True, Tensor? after=None) -> Tensor",
+  def_graph_op(m, "reduce_grad(Tensor grad, Tensor shard, bool last=True, Tensor? after=None)"
+                  " -> Tensor",
                reduce_grad);
   def_graph_op(m, "offload_tensor(Tensor tensor, int index=0, Tensor? after=None) -> Tensor",
                offload_tensor, at::Tag::needs_exact_strides);

@@ -74,7 +74,7 @@ class CausalLM(nn.Module):
 def llama(**changes):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 16, "intermediate_size": 37, "num_hidden_layers": 2}
+    sizes = {"hidden_size": 16, "intermediate_size": 37, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     return LlamaForCausalLM(LlamaConfig(**{"vocab_size": VOCAB, **sizes, **heads, **changes}))
 

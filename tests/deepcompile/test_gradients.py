@@ -159,6 +159,7 @@ def test_ranks_that_recompile_apart_stay_in_step(group):
 
     train_both(sharded, plain, group, adam, steps=3, batch=batch)
     assert_same_weights(sharded, plain)
+    assert not dc.get_plan(sharded).deferred  # even rank 0 has had to follow it down
 
     # Evaluation, with sizes that become symbolic.
     with torch.no_grad():
@@ -171,14 +172,13 @@ def test_ranks_that_recompile_apart_stay_in_step(group):
 @on_ranks(2, 3)
 def test_checkpointed_blocks_gather_again(group):
     def build():
-        return seeded(Net, recompute="modern")
+        return seeded(Net, depth=1, recompute="modern")
 
     sharded, plain = pair(build(), group, memory_budget=least_budget(build, tokens(0), group))
     seen = collectives(lambda: backward_both(sharded, plain, group))
     assert_same_gradients(sharded, plain, group)
-    first_reduce = [kind for kind, _ in seen].index("reduce")
-    size = sharded.blocks[0].up._parameters["weight"].numel()
-    assert any(size in sizes for kind, sizes in seen[first_reduce:] if kind == "gather")
+    size = sharded.blocks[0].up._parameters["weight"].numel()  # down's is the same
+    assert sum(sizes.count(size) for kind, sizes in seen if kind == "gather") == 2 * 2
     assert torch._C._distributed_c10d._get_work_registry_size() == 0  # all were waited for
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 
 from opbuild import deepcompile as dc
@@ -64,10 +65,20 @@ def test_both_backends_issue_the_same_collectives(group):
     assert seen[0] == seen[1] and len(seen[0]) > 10
 
 
-def test_evaluation_with_symbolic_sizes(device):
-    sharded, plain = pair(net().blocks[0], backend="inductor")
+def _evaluate(group):
+    sharded, plain = pair(net().blocks[0], group, "inductor")
     with torch.inference_mode():
         for rows in (3, 5, 9):
-            x = torch.randn(rows, 53, device=device)
+            x = torch.randn(rows, 53, device=plain.up.weight.device)
             torch._dynamo.mark_dynamic(x, 0)
             torch.testing.assert_close(sharded(x), plain(x))
+
+
+@on_ranks(2)
+def test_evaluation_with_symbolic_sizes(group):
+    _evaluate(group)
+
+
+@pytest.mark.gpu
+def test_evaluation_with_symbolic_sizes_on_a_gpu():
+    _evaluate(None)

@@ -35,7 +35,7 @@ def _measure_as_one_of_four(_, backend, factors):
 
     def build():
         with torch.device("meta"):
-            return Net(width=128, depth=4)
+            return Net(width=128, depth=3)
 
     batch, results = tokens(0, length=96), []
     least = least_budget(build, batch, backend=backend)
@@ -49,7 +49,7 @@ def _measure_as_one_of_four(_, backend, factors):
             plans.append(dc.get_plan(model))
 
         gc.collect()
-        results.append((peak_bytes(run, "cpu"), plans[0]))
+        results.append((peak_bytes(run), plans[0]))
     return results
 
 

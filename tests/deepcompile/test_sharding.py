@@ -40,14 +40,15 @@ def test_a_meta_model_is_initialised_as_its_modules_would(group):
     assert_same_weights(model, seeded(Net), atol=0)
 
 
-def test_a_meta_model_is_never_whole():
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_meta_model_is_never_whole(device):
     def run():
         dc.shard(model, backend="eager")
 
     with torch.device("meta"):
         model = Net(width=64, depth=12)
     whole = sum(param.nbytes for param in model.parameters())
-    assert whole <= peak_bytes(run, "cpu") < 1.3 * whole  # alone, the shards are all of it
+    assert whole <= peak_bytes(run) < 1.3 * whole  # alone, the shards are all of it
 
 
 def test_meta_transformers_get_their_own_initialisation():
@@ -128,7 +129,7 @@ def test_sizes_are_read_as_written_and_printed_large_enough():
     assert parse_bytes("40GiB", "") == 40 * 2**30
     assert parse_bytes(" 1.5 gb", "") == 1_500_000_000
     for size in (1, 1023, 1025, 10**6 + 1, 2**30, 10**12 + 7):
-        assert size <= parse_bytes(format_bytes(size), "") <= size * 1.01
+        assert size <= parse_bytes(format_bytes(size, at_least=True), "") <= size * 1.01
 
 
 class Clamping(nn.Linear):
@@ -187,7 +188,7 @@ def test_a_taken_namespace_is_reported():
 
 def _train_over_nccl(group, backend):
     def build():
-        return seeded(lambda: CausalLM(llama(tie_word_embeddings=True, num_hidden_layers=1)))
+        return seeded(lambda: CausalLM(llama(tie_word_embeddings=True)))
 
     for tight in (False, True):
         roomy = functools.partial(pair, memory_budget="8GiB")

@@ -9,23 +9,30 @@ GATHER = "_c10d_functional::all_gather_into_tensor_coalesced"
 REDUCE = "_c10d_functional::reduce_scatter_tensor_coalesced"
 
 
-def _events(run, **options):
+def _profile(run, **options):
     with torch.autograd.profiler.profile(use_kineto=True, **options) as profile:
         run()
-    return sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return profile.kineto_results
+
+
+def _ops(run, names):
+    found, todo = [], list(_profile(run, record_shapes=True).experimental_event_tree())
+    while todo:
+        found.append(event := todo.pop())
+        todo += event.children
+    return sorted((e for e in found if e.name in names), key=lambda event: event.start_time_ns)
 
 
 def ops_run(run, *names):
-    return [event.name() for event in _events(run) if event.name() in names]
+    return [event.name for event in _ops(run, names)]
 
 
 def collectives(run):
     """The kind of each collective, and the elements of each tensor that this rank put in."""
     kinds = {GATHER: "gather", REDUCE: "reduce"}
     return [
-        (kinds[event.name()], [math.prod(shape) for shape in event.structured_input_shapes()[0]])
-        for event in _events(run, record_shapes=True)
-        if event.name() in kinds
+        (kinds[event.name], [math.prod(tensor.sizes) for tensor in event.extra_fields.inputs[0]])
+        for event in _ops(run, kinds)
     ]
 
 
@@ -33,11 +40,7 @@ def elements(seen, kind):
     return sum(sum(sizes) for name, sizes in seen if name == kind)
 
 
-def peak_bytes(run, device):
-    """The most that `run` had allocated at once."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        run()
-        return torch.cuda.max_memory_allocated()
-    events = _events(run, profile_memory=True)
+def peak_bytes(run):
+    """The most that `run` had allocated on the CPU at once."""
+    events = sorted(_profile(run, profile_memory=True).events(), key=lambda e: e.start_ns())
     return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
