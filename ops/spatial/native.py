@@ -46,16 +46,16 @@ class NativeKernels(ReferenceKernels):
     def layer_norm(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
-        out = x.new_empty(x.shape)
-        self.libraries[x.dtype].layer_norm(rows(x), None, rows(weight), rows(bias), None, out, eps)
+        out = torch.empty_like(x := rows(x))
+        self.libraries[x.dtype].layer_norm(x, None, rows(weight), rows(bias), None, out, eps)
         return out
 
     def add_layer_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor]:
-        total, out = x.new_empty(x.shape), x.new_empty(x.shape)
+        total, out = torch.empty_like(x := rows(x)), torch.empty_like(x)
         self.libraries[x.dtype].layer_norm(
-            rows(x), rows(residual), rows(weight), rows(bias), total, out, eps
+            x, rows(residual), rows(weight), rows(bias), total, out, eps
         )
         return total, out
 

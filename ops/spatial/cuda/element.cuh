@@ -86,8 +86,8 @@ __device__ inline float gelu(float x) {
   // A minimax fit of log2 of the normal tail on [0, 6], which keeps falling beyond. It leaves the
   // result within 1e-6 of the exact GELU, in a third of erff's instructions.
   const float t = fabsf(x);
-  const float log_tail =
-      -1.00000605f + t * (-1.15099581f + t * (-0.459563881f + t * (-0.052198146f + t * (0.00722465796f - t * 0.000492279619f))));
+  const float high_terms = -0.052198146f + t * (0.00722465796f - t * 0.000492279619f);
+  const float log_tail = -1.00000605f + t * (-1.15099581f + t * (-0.459563881f + t * high_terms));
   return fmaxf(x, 0.f) - t * fast_exp2(log_tail);
 }
 

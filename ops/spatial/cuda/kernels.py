@@ -55,18 +55,20 @@ def plan_norm(
     if not slabs:
         return None
 
-    def cut(least_bytes: int) -> tuple[int, int, float]:
+    def cut(least_bytes: int, unit: int) -> tuple[int, int, float]:
         """Groups in a slab, slabs in all, and packs a thread if one block took a whole slab."""
-        count = next((n for n in slabs if n * size * element_size >= least_bytes), slabs[-1])
+        widths = ((n, n * size * element_size) for n in slabs)
+        count = next((n for n, w in widths if w >= least_bytes and w % unit == 0), slabs[-1])
         return count, images * groups // count, pixels / (_THREADS // (count * size // pack))
 
-    count, blocks, packs = cut(64)
+    count, blocks, packs = cut(64, 1)
     chunks = 1
     while chunks < max_cluster and packs > 3 * chunks and 2 * blocks * chunks <= processors:
         chunks *= 2
     if packs <= chunks * (2 * _HELD if chunks <= 2 else _HELD + 4):
-        return NormPlan(wide, count, chunks, False)
-    count, blocks, packs = cut(128)
+        # Clusters of 4 or 8 pack unevenly into the GPU's groups of processors; 6 measures faster.
+        return NormPlan(wide, count, chunks if chunks <= 2 else 6, False)
+    count, blocks, packs = cut(128, 32)  # From DRAM, only whole sectors are cheap.
     return NormPlan(wide, count, max(1, min(2 * processors // blocks, math.ceil(packs / 4))), True)
 
 

@@ -21,6 +21,7 @@ from opbuild.ops.spatial.reference import ACTIVATIONS, Shortcut
 _PACK = 8  # Elements in 16 bytes, which the copy engine wants between pixels.
 _MAX_PIXELS = 2**28  # The kernel counts pixels in 32 bits, four to one when it upsamples.
 _FEW_OUTPUTS = 8  # Up to here, a 3x3 convolution is bound by reading its input nine times.
+_LARGE_PIXELS = 2**16
 _FOLD_FROM_PIXELS = 512  # On fewer, folding the weights costs more than it saves.
 
 
@@ -115,11 +116,14 @@ class HopperKernels(CudaKernels):
         sources = [] if shortcut is None else [shortcut.x, shortcut.skip]
         shortcut_channels = [source.size(1) for source in sources if source is not None]
         size = convolved_size(x, weight, stride, padding, upsample)
+        pixels = images * max(height * width, size[0] * size[1])
         if (
             not self.has_epilogues(x.dtype, x.device)
             or taps != taps_across
             or stride > 2
-            or images * max(height * width, size[0] * size[1]) >= _MAX_PIXELS
+            # Large images of few channels, as a ControlNet's hint, would be mostly padding.
+            or (taps > 1 and channels <= DEPTH // 2 and outputs < 128 and pixels >= _LARGE_PIXELS)
+            or pixels >= _MAX_PIXELS
             or any(count % _PACK for count in shortcut_channels)
             or (outputs % BAND and (residual is not None or shortcut is not None))
         ):

@@ -113,42 +113,22 @@ def candidates(problem: Problem, processors: int) -> Iterator[tuple[float, Plan]
 def _microseconds(
     problem: Problem, tile: Tile, box: int, tiles: int, splits: int, processors: int
 ) -> float:
-    """The constants are a least-squares fit to timings of every plan of real models' products."""
+    """The constants are a least-squares fit to timings of real models' products on an H200."""
     waves, busy = _ceil_div(tiles * splits, processors), min(1, tiles * splits / processors)
     area = tile.pixels * tile.outputs / 128**2
     # A step waits for the tensor cores or for its copies, and for both when they are about equal.
-    multiplying = C[0] * area + C[1]
-    copying = (box + tile.outputs) / 256 * (C[2] + C[3] * busy) + C[4]
+    # Copies slow down as more processors share L2.
+    multiplying = 0.309 * area
+    copying = 0.023 + (box + tile.outputs) / 256 * (0.042 + 0.221 * busy)
     step: float = (multiplying**4 + copying**4) ** 0.25
-    ending = area * (C[5] + C[6] * bool(problem.activation))
-    ending += area * problem.residual * (C[7] if tile.sums > 80 else C[8])
-    hidden = C[9] if tile.turns else 1
-    time = C[10] + waves * _ceil_div(problem.steps, splits) * step
-    time += ending * (1 + C[11] * tile.turns) + (waves - 1) * (ending + C[12]) * hidden
+    # A tile with many sums has no registers in which to load its residual meanwhile.
+    ending = area * (0.965 + problem.residual * (1.492 if tile.sums > 80 else 0.342))
+    time = 3.0 + waves * _ceil_div(problem.steps, splits) * step
+    time += ending * (1 + (waves - 1) * (0.471 if tile.turns else 1))
     if splits > 1:
         sums = problem.images * problem.height * problem.width * problem.outputs * splits
-        time += C[13] + C[14] * sums / 1e6 + C[15] * splits
+        time += 0.982 + 2.9e-6 * sums
     return time
-
-
-C = [
-    0.305,
-    0.0,
-    0.072,
-    0.258,
-    0.0,
-    0.699,
-    0.0,
-    0.976,
-    0.0,
-    0.0,
-    3.288,
-    0.005,
-    0.0,
-    0.871,
-    2.966,
-    0.0,
-]
 
 
 @lru_cache(4096)

@@ -19,7 +19,7 @@
 
 namespace spatial {
 
-constexpr int kEarlySteps = 4;
+constexpr int kEarlySteps = 4;  // Of weights, fetched to L2 before the inputs are ready.
 
 // One tile's share of k.
 struct Work {
@@ -176,7 +176,8 @@ struct Sums {
 #pragma unroll
         for (int band = 0; band < kBands; ++band) {
           residuals[band][i] = {};
-          if (pixels[i] >= 0 && output + band * kBand < g.outputs) residuals[band][i] = Pack<8>::load(row + band * kBand);
+          const bool inside = pixels[i] >= 0 && output + band * kBand < g.outputs;
+          if (inside) residuals[band][i] = Pack<8>::load(row + band * kBand);
         }
       }
       if constexpr (T::kManyRegisters) {

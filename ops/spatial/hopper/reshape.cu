@@ -72,7 +72,8 @@ struct AddTaps {
     for (int tap = 0; tap < 9; ++tap) {
       const int down = tap / 3 - 1, across = tap % 3 - 1;
       const bool inside = row + down >= 0 && row + down < height && column + across >= 0 && column + across < width;
-      total += Pack<1>::load_or_zero(inside ? taps : nullptr, (pixel + down * width + across) * tap_channels + 9 * output + tap)[0];
+      const int64_t neighbour = pixel + down * width + across;
+      total += Pack<1>::load_or_zero(inside ? taps : nullptr, neighbour * tap_channels + 9 * output + tap)[0];
     }
     Pack<1>::round({total}).store(out + pixel * outputs + output);
   }
@@ -106,12 +107,14 @@ using namespace spatial;
 
 void mix(opbuild::Tensor x, opbuild::Tensor weight, MaybeTensor bias, opbuild::MutableTensor out) {
   const Mix body = {elements(x), elements(weight), elements(bias), elements(out),
-                    {x.stride(0), x.stride(1), x.stride(2), x.stride(3)}, int(x.size(1)), int(x.size(2)), int(x.size(3))};
+                    {x.stride(0), x.stride(1), x.stride(2), x.stride(3)},
+                    int(x.size(1)), int(x.size(2)), int(x.size(3))};
   over_packs<1>(body, out.numel(), out.size(1));
 }
 
 void add_taps(opbuild::Tensor taps, MaybeTensor bias, opbuild::MutableTensor out) {
-  const AddTaps body = {elements(taps), elements(bias), elements(out), int(out.size(2)), int(out.size(3)), int(taps.size(1))};
+  const AddTaps body = {elements(taps), elements(bias), elements(out),
+                        int(out.size(2)), int(out.size(3)), int(taps.size(1))};
   over_packs<1>(body, out.numel(), out.size(1));
 }
 
