@@ -10,7 +10,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from setuptools import Distribution
 
+import opbuild
+from opbuild.jit.setuptools_build import BuildExtension
 from tests.jit.project import SOURCE, script
 
 ROOT = Path(__file__).parents[2]
@@ -134,14 +137,13 @@ setup(
 )
 """
 LIBRARY_USE = """
-import site; site.addsitedir(".")
 import torch, library._C
 from library.builders import AnswerBuilder, OldBuilder
 print(AnswerBuilder().load().answer(), OldBuilder("old").load().answer(), library._C.answer())
 """
 
 
-@pytest.mark.parametrize("how", ["wheel", "editable"])
+@pytest.mark.parametrize("how", ["wheel", "in place"])
 def test_a_library_ships_its_ops_and_runs_without_a_compiler(tmp_path, how):
     source, site = tmp_path / "source", tmp_path / "site"
     files = {"__init__.py": "", "builders.py": LIBRARY_BUILDERS, "answer.cpp": SOURCE}
@@ -153,14 +155,25 @@ def test_a_library_ships_its_ops_and_runs_without_a_compiler(tmp_path, how):
         run(sys.executable, "-m", "pip", "install", *OFFLINE, "--target", site, ".", cwd=source)
         shutil.rmtree(source)
     else:
-        install = ("-m", "pip", "install", *OFFLINE, "--target", site, "-e", ".")
-        run(sys.executable, *install, cwd=source)
+        run(sys.executable, "setup.py", "build_ext", "--inplace", cwd=source)
+        site = source
     sealed = {"OPBUILD_NO_JIT": "1", "OPBUILD_CACHE_DIR": str(tmp_path / "empty"), "PATH": ""}
     assert run(sys.executable, "-c", LIBRARY_USE, cwd=site, **sealed) == "42 42 7\n"
-    if how == "editable":
+    if how == "in place":
         # Only the plain extension has no builder to notice an edit.
         (source / "library/value.h").write_text("#define VALUE 43\n")
         assert run(sys.executable, "-c", LIBRARY_USE, cwd=site) == "43 43 7\n"
-        shutil.rmtree(site)
-        run(sys.executable, *install, "--config-settings", "editable_mode=strict", cwd=source)
-        assert run(sys.executable, "-c", LIBRARY_USE, cwd=site) == "43 43 43\n"
+
+
+@pytest.mark.filterwarnings("ignore:setup.py install is deprecated")
+def test_a_strict_editable_install_is_given_only_files_to_link(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script(tmp_path / "library/opbuild_prebuilt/entries/file", "")
+    old = opbuild.compat.OpBuilder("library.old")
+    extensions = [opbuild.OpBuilder("new").extension("library"), old.builder()]
+    described = {"packages": ["library"], "ext_modules": extensions, "script_name": "setup.py"}
+    command = BuildExtension.with_options(no_python_abi_suffix=True)(Distribution(described))
+    command.inplace = True
+    command.ensure_finalized()
+    script(tmp_path / "library/old.json", "{}")
+    assert sorted(command.get_output_mapping().values()) == ["library/old.json", "library/old.so"]
