@@ -7,6 +7,7 @@ the kernel never imports Triton. It reads request.json and writes its results be
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 import traceback
@@ -42,6 +43,8 @@ def compile_kernel(request: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
             parameters.append([name, signature[name], int(multiple or 1)])
         if multiple:
             attributes[index,] = [["tt.divisibility", int(multiple)]]
+    if request["capability"] == 90:
+        _prefer_newer_assembler()
     compiled = triton.compile(
         ASTSource(function, signature, constants, attributes),
         target=GPUTarget("cuda", request["capability"], 32),
@@ -75,6 +78,19 @@ def compile_kernel(request: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
         "triton": triton.__version__,
         "cuda": int(ptx[1]) + 4,  # PTX 8 came with CUDA 12.
     }
+
+
+def _prefer_newer_assembler() -> None:
+    """Use the second ptxas that Triton ships, if it needs no newer driver than the first.
+
+    Triton 3.6 assembles for Hopper with ptxas 12.8, which can leave a wgmma descriptor unset when
+    tiles of two widths take turns at one address of shared memory. 12.9 gets those kernels right.
+    """
+    from triton import knobs
+
+    newer = getattr(knobs.nvidia, "ptxas_blackwell", None)
+    if newer is not None and knobs.nvidia.ptxas.version == "12.8" and newer.version[:3] == "12.":
+        os.environ["TRITON_PTXAS_PATH"] = newer.path
 
 
 def _kernel_files(sources: list[str]) -> list[str]:

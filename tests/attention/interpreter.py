@@ -43,6 +43,8 @@ class Interpreted:
     def __init__(self, function, signature, constants, options):
         self.function = getattr(kernels, function)
         self.signature, self.constants = signature, constants
+        if "PRECISION" in constants:  # The interpreter multiplies in float32, whatever it says.
+            constants["PRECISION"] = "ieee"
 
     def prepare(self, device, grid, **scalars):
         pointers = [n for n in self.function.arg_names if self.signature.get(n, "")[:1] == "*"]

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import opbuild
@@ -70,7 +71,8 @@ def test_empty_and_broadcast_sizes_behave_as_in_torch(op, device, sizes):
     torch.manual_seed(0)
     tensors = [torch.randn(size) for size in sizes]
     out = op.attention(*(t.to(device) for t in tensors))
-    torch.testing.assert_close(out.cpu(), scaled_dot_product_attention(*tensors))
+    with sdpa_kernel(SDPBackend.MATH):  # In torch 2.11 the default one divides by zero heads.
+        torch.testing.assert_close(out.cpu(), scaled_dot_product_attention(*tensors))
 
 
 @pytest.mark.parametrize("far", [0, 1, 2], ids=["batch", "head", "row"])

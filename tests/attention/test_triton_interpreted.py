@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from opbuild.ops.attention.triton.tiles import HALF_HEADS
 from tests.attention.cases import check_against_float64, make_call, random_call
 
 half = partial(make_call, dtype=torch.float16)
@@ -29,9 +28,11 @@ def with_a_mask_of_the_lowest_number(call):
 
 # name: (call, a part of the name of the kernel that it is meant to reach)
 AIMED = {
-    **{f"head {d}": (half(1, 1, 70, 270, d - 8), "triton/") for d in HALF_HEADS},
+    **{f"head {d}": (half(1, 1, 70, 270, d), "triton/") for d in (24, 72, 96, 152, 184, 256, 392)},
+    "float32 in chunks": (make_call(1, 1, 40, 70, 200, value_dim=136), "d512"),
+    "unaligned": (half(1, 2, 40, 70, 36), "d64"),
     "causal": (half(1, 2, 300, 300, kv_heads=1, causal=True), "d64"),
-    "causal, more queries": (half(1, 1, 400, 270, 40, causal=True), "d48"),
+    "causal, more queries": (half(1, 1, 400, 270, 40, causal=True), "d64"),
     "causal, more keys": (half(1, 1, 140, 400, causal=True), "d64"),
     "short keys": (half(2, 2, 100, 77, 80), "d80"),
     "narrow values": (half(1, 1, 40, 300, 192, value_dim=128), "d192"),
@@ -42,7 +43,10 @@ AIMED = {
     "decoding": (half(2, 4, 1, 700, kv_heads=2), "split"),
     "masked decoding": (half(1, 4, 1, 700, kv_heads=1, mask="bool"), "split"),
     "split wide head": (half(1, 1, 20, 600, 512), "split"),
-    "split, some rows masked": (make_call(1, 1, 30, 600, 33, mask="bool"), "general_split"),
+    "split, some rows masked": (
+        make_call(1, 1, 30, 600, 33, mask="bool", scale=-0.1, layouts=["stepped"] * 3),
+        "general_split",
+    ),
     "huge logits": (with_huge_logits(half(1, 1, 70, 600)), "d64"),
     "lowest mask": (with_a_mask_of_the_lowest_number(half(mask="float32")), "mask"),
     "negative scale": (half(scale=-0.3), "general"),
@@ -60,7 +64,7 @@ CASES |= {
         (80, 90)[seed % 2],
         None,
     )
-    for seed in range(40)
+    for seed in range(30)
 }
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,8 +15,14 @@ from opbuild.errors import NotPrebuiltError, UnsupportedError
 from opbuild.ops.attention.gpu import Gpu, gpu_of
 from opbuild.ops.attention.protocol import Kernel, Problem
 from opbuild.ops.attention.triton.launch import prepare, programs
-from opbuild.ops.attention.triton.tiles import HALF_HEADS, POWER_HEADS, general_tile, tuned_tile
-from opbuild.ops.attention.triton.variants import DTYPES, MASK_DTYPES, MAX_SPLITS, Variant
+from opbuild.ops.attention.triton.tiles import GENERAL_HEADS, general_tile, tuned_tile
+from opbuild.ops.attention.triton.variants import (
+    DTYPES,
+    ITEM_BYTES,
+    MASK_DTYPES,
+    MAX_SPLITS,
+    Variant,
+)
 
 if TYPE_CHECKING:
     from opbuild.jit.triton_launch import CompiledKernel
@@ -63,15 +70,14 @@ class TritonKernels:
         self, head_dim: int, dtype: torch.dtype, device: torch.device
     ) -> list[Callable[[], object]]:
         capability = self._gpu(device).capability
-        if capability < OLDEST:
+        if capability < OLDEST or head_dim * dtype.itemsize % 16:
             return []
 
         def build(variant: Variant) -> None:
             with contextlib.suppress(NotPrebuiltError):
                 self._attend(capability, variant)
 
-        head = _head_for(DTYPES[dtype], head_dim)
-        variants = {_tuned(capability, DTYPES[dtype], head, kind) for kind in ("long", "short")}
+        variants = {_tuned(capability, DTYPES[dtype], head_dim, kind) for kind in ("long", "short")}
         return [partial(build, variant) for variant in variants]
 
     def _prepare(self, problem: Problem, gpu: Gpu, variant: Variant) -> Kernel:
@@ -84,65 +90,66 @@ class TritonKernels:
 def candidates(problem: Problem, capability: int) -> list[Variant]:
     """The variants that can take a problem, fastest first. The last one is in every bundle."""
     dtype, size = DTYPES[problem.dtype], max(problem.head_dim, problem.value_dim)
-    power = next(head for head in POWER_HEADS if head >= size)
-    general = _general(dtype, power)
-    mask = _mask_mode(problem)
-    if mask is None or not _is_regular(problem):
+    general = _general(dtype, size)
+    mask, align = _mask_mode(problem), _alignment(problem)
+    if mask is None or align is None:
         return [general]
-    head = _head_for(dtype, size)
-    mask_dtype = MASK_DTYPES[problem.mask_dtype or torch.bool]
-    usual = "long" if mask in ("none", "keys") else "masked"
-    kind = usual
-    if problem.q_len <= _FEW_QUERIES:
+    kind = "long" if mask == "none" else "masked"
+    if align < 16:
+        kind = "unaligned"
+    elif problem.q_len <= _FEW_QUERIES:
         kind = "few"
-    elif problem.kv_len <= _FEW_KEYS:
+    elif problem.kv_len <= _FEW_KEYS and mask == "none":
         kind = "short"
-    first = _tuned(capability, dtype, head, kind, mask, mask_dtype)
-    if mask != "none":
-        # One variant stands in for all that read a boolean mask.
-        spare = [_tuned(capability, dtype, power, "masked", "full")] * (mask_dtype == "u8")
-        return [first, *spare, general]
-    return [first, _tuned(capability, dtype, head, usual), general]
+    mask_dtype = MASK_DTYPES[problem.mask_dtype or torch.bool]
+    found = [_tuned(capability, dtype, size, kind, mask, mask_dtype, align)]
+    if align == 16 and mask == "none":
+        found.append(_tuned(capability, dtype, size, "long"))
+    elif align == 16:
+        found.append(_tuned(capability, dtype, size, "masked", "full", mask_dtype))
+    return [*found, general]
 
 
 def bundled(capability: int) -> list[Variant]:
     """A general variant for every call, and tuned ones for the common calls."""
-
-    def variants() -> Iterator[Variant]:
-        for dtype in DTYPES.values():
-            yield from (_general(dtype, head) for head in POWER_HEADS)
-        for dtype in ("fp16", "bf16"):
-            yield from (_tuned(capability, dtype, head, "long") for head in HALF_HEADS)
-            yield from (_tuned(capability, dtype, head, "short") for head in (48, 64, 80, 160))
-            yield from (_tuned(capability, dtype, head, "masked", "full") for head in (64, 128))
-        yield from (_tuned(capability, "fp32", head, "long") for head in (64, 128, 512))
-
-    return list(dict.fromkeys(variants())) if capability >= OLDEST else []
-
-
-def _head_for(dtype: str, size: int) -> int:
-    return next(head for head in (POWER_HEADS if dtype == "fp32" else HALF_HEADS) if head >= size)
+    if capability < OLDEST:
+        return []
+    found = [_general(dtype, size) for dtype in DTYPES.values() for size in GENERAL_HEADS]
+    for dtype in ("fp16", "bf16"):
+        found += [_tuned(capability, dtype, n, "long") for n in (40, 64, 80, 128, 160, 256, 512)]
+        found += [_tuned(capability, dtype, n, "short") for n in (40, 64, 80, 160)]
+        for size, mask_dtype in itertools.product((64, 128), ("u8", dtype)):
+            found.append(_tuned(capability, dtype, size, "masked", "full", mask_dtype))
+    found += [_tuned(capability, "fp32", size, "long") for size in (64, 128, 512)]
+    return list(dict.fromkeys(found))
 
 
-def _general(dtype: str, head: int) -> Variant:
-    return Variant(dtype, head, "any", "u8", *general_tile(dtype, head))
+def _general(dtype: str, size: int) -> Variant:
+    head, tile = general_tile(dtype, size)
+    return Variant(dtype, head, "any", "u8", ITEM_BYTES[dtype], *tile)
 
 
 def _tuned(
-    capability: int, dtype: str, head: int, kind: str, mask: str = "none", mask_dtype: str = "u8"
+    capability: int,
+    dtype: str,
+    size: int,
+    kind: str,
+    mask: str = "none",
+    mask_dtype: str = "u8",
+    align: int = 16,
 ) -> Variant:
-    return Variant(dtype, head, mask, mask_dtype, *tuned_tile(capability, dtype, head, kind))
+    head, tile = tuned_tile(capability, dtype, size, kind)
+    return Variant(dtype, head, mask, mask_dtype, align, *tile)
 
 
-def _is_regular(p: Problem) -> bool:
-    """Whether rows are dense and start at multiples of 16 bytes, as tuned variants assume."""
-    step = 16 // p.dtype.itemsize
-    if not p.aligned or (p.head_dim | p.value_dim) % step:
-        return False
-    return all(
-        column == 1 and (batch | head | row) % step == 0 and row <= _MAX_ROW_STRIDE
-        for batch, head, row, column in (p.q_strides, p.k_strides, p.v_strides, p.out_strides)
-    )
+def _alignment(p: Problem) -> int | None:
+    """The variant's `align`, or None for rows that are not dense or are too far apart."""
+    steps = p.head_dim | p.value_dim
+    for batch, head, row, column in (p.q_strides, p.k_strides, p.v_strides, p.out_strides):
+        if column != 1 or row > _MAX_ROW_STRIDE:
+            return None
+        steps |= batch | head | row
+    return min(16, (steps & -steps) * p.dtype.itemsize) if p.aligned else p.dtype.itemsize
 
 
 def _mask_mode(p: Problem) -> str | None:

@@ -3,9 +3,10 @@
 A program owns BLOCK_M queries of one head and walks the keys BLOCK_N at a time. Triton's tiles are
 powers of two, so a head is two tiles side by side, WIDE + NARROW columns (80 is 64 + 16), and the
 tensor cores do little work on padding. A head of over VALUES columns would not fit the registers,
-so several programs share it: each computes all the scores and VALUES columns of the result. When
-there are too few programs to fill the GPU, `splits` of them share the keys and `combine` merges
-their partial results.
+so several programs share it: each computes all the scores and VALUES columns of the result. Where
+its queries do not fit shared memory either, they are read again for each tile of keys, CHUNK
+columns at a time. When there are too few programs to fill the GPU, `splits` of them share the keys
+and `combine` merges their partial results.
 
 Long sequences are bound by the exponentials and the tensor cores, which Triton overlaps only
 across programs, and short ones by memory latency.
@@ -13,6 +14,9 @@ across programs, and short ones by memory latency.
 One source serves every variant. Tuned ones declare unit column strides, 32-bit row strides and
 alignment, which gives 16-byte asynchronous loads; the general one declares nothing.
 """
+
+# Triton reads a kernel's annotations as its own types, so its parameters cannot have Python's.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 import triton
 import triton.language as tl
@@ -29,9 +33,8 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def _load(base, rows, row_stride, row_ok, column_stride, columns, FIRST: tl.constexpr,
-          WIDTH: tl.constexpr):  # fmt: skip
-    column = FIRST + tl.arange(0, WIDTH)
+def _load(base, rows, row_stride, row_ok, column_stride, columns, first, WIDTH: tl.constexpr):
+    column = first + tl.arange(0, WIDTH)
     pointers = base + (rows[:, None] * row_stride + column[None, :] * column_stride)
     return tl.load(pointers, row_ok[:, None] & (column < columns)[None, :], other=0.0)
 
@@ -72,6 +75,11 @@ def _apply_mask(scores, mask, start, rows, row_stride, row_ok, keys, key_stride,
 
 
 @triton.jit
+def _hide_after(scores, last):
+    return tl.where(tl.arange(0, scores.shape[1])[None, :] <= last[:, None], scores, float("-inf"))
+
+
+@triton.jit
 def attend(
     q, k, v, mask, out, partial,
     q_batch, q_head, q_row, q_column,
@@ -83,12 +91,13 @@ def attend(
     scale, causal, mask_bytes, splits, split_len,
     WIDE: tl.constexpr, NARROW: tl.constexpr, VALUES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, MASK: tl.constexpr,
-    PRECISION: tl.constexpr, TAIL: tl.constexpr, FUSED: tl.constexpr,
+    TAIL: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs read the same keys, which keeps those in L2.
     program = tl.program_id(0)
-    first_column = program % (WIDE // VALUES) * VALUES
-    program //= WIDE // VALUES
+    shares = tl.cdiv(value_dim, VALUES) if VALUES < WIDE else 1
+    first_column = program % shares * VALUES
+    program //= shares
     tiles = tl.cdiv(q_len, BLOCK_M)
     # The last queries go first, because under `causal` they take longest.
     first_row = (tiles - 1 - program % tiles) * BLOCK_M
@@ -108,7 +117,8 @@ def attend(
     row_ok = rows < q_len - first_row
     columns = value_dim - first_column
 
-    q_wide = _load(q, rows, q_row, row_ok, q_column, head_dim, 0, WIDE)
+    if not CHUNK:
+        q_wide = _load(q, rows, q_row, row_ok, q_column, head_dim, 0, WIDE)
     sum_wide = tl.zeros([BLOCK_M, VALUES], tl.float32)
     if NARROW:
         q_narrow = _load(q, rows, q_row, row_ok, q_column, head_dim, WIDE, NARROW)
@@ -129,57 +139,58 @@ def attend(
     last_seen = tl.where(causal != 0, tl.minimum(first_row + rows, end - 1), end - 1)
     middle = tl.maximum(begin, clear // BLOCK_N * BLOCK_N)
 
-    for phase in tl.static_range(2 if TAIL else 1):
-        keys = tl.arange(0, TAIL if phase else BLOCK_N)
+    k += begin.to(tl.int64) * k_row
+    v += begin.to(tl.int64) * v_row
+    mask_start += begin.to(tl.int64) * mask_column
+
+    # With a TAIL, a first loop takes the whole tiles before `middle` with no bounds to check, and a
+    # second takes the ragged or causal edge. Without one, the second loop takes everything.
+    for edge in tl.static_range(0 if TAIL else 1, 2):
+        keys = tl.arange(0, TAIL if edge * TAIL else BLOCK_N)
         for first_key in tl.range(
-            middle if phase else begin,
-            middle if TAIL != 0 and phase == 0 else end,
-            TAIL if phase else BLOCK_N,
+            middle if edge * TAIL else begin, end if edge else middle, keys.shape[0]
         ):
-            if TAIL != 0 and phase == 0:
-                key_ok = tl.full([BLOCK_N], 1, tl.int1)
+            key_ok = keys < end - first_key if edge else tl.full([BLOCK_N], 1, tl.int1)
+            if CHUNK:
+                scores = tl.zeros([BLOCK_M, keys.shape[0]], tl.float32)
+                for at in tl.range(0, head_dim, CHUNK):
+                    q_chunk = _load(q, rows, q_row, row_ok, q_column, head_dim, at, CHUNK)
+                    k_chunk = _load(k, keys, k_row, key_ok, k_column, head_dim, at, CHUNK)
+                    scores = tl.dot(q_chunk, k_chunk.T, scores, input_precision=PRECISION)
             else:
-                key_ok = keys < end - first_key
-            far = tl.cast(first_key, tl.int64)
-            k_wide = _load(k + far * k_row, keys, k_row, key_ok, k_column, head_dim, 0, WIDE)
-            scores = tl.dot(q_wide, k_wide.T, input_precision=PRECISION)
+                k_wide = _load(k, keys, k_row, key_ok, k_column, head_dim, 0, WIDE)
+                scores = tl.dot(q_wide, k_wide.T, input_precision=PRECISION)
             if NARROW:
-                k_narrow = _load(
-                    k + far * k_row, keys, k_row, key_ok, k_column, head_dim, WIDE, NARROW
-                )
+                k_narrow = _load(k, keys, k_row, key_ok, k_column, head_dim, WIDE, NARROW)
                 scores = tl.dot(q_narrow, k_narrow.T, scores, input_precision=PRECISION)
             if MASK != NO_MASK:
                 scores = _apply_mask(
-                    scores * scale, mask, mask_start + far * mask_column, rows, mask_row, row_ok,
-                    keys, mask_column, key_ok, mask_bytes, q_wide.dtype, MASK,
+                    scores * scale, mask, mask_start, rows, mask_row, row_ok,
+                    keys, mask_column, key_ok, mask_bytes, q.dtype.element_ty, MASK,
                 )  # fmt: skip
-            if TAIL == 0:
+            if edge * TAIL:
+                scores = _hide_after(scores, last_seen - first_key)
+            elif not TAIL:  # noqa: SIM102 (decided at compile time, unlike the next)
                 if first_key + BLOCK_N > clear:
-                    seen = keys[None, :] <= (last_seen - first_key)[:, None]
-                    scores = tl.where(seen, scores, float("-inf"))
-            elif phase:
-                scores = tl.where(
-                    keys[None, :] <= (last_seen - first_key)[:, None], scores, float("-inf")
-                )
+                    scores = _hide_after(scores, last_seen - first_key)
 
             new_top = tl.maximum(top, tl.max(scores, 1))
-            if FUSED:
-                weights = tl.exp2(scores * unit - (new_top * unit)[:, None])
-            else:
-                weights = tl.exp2((scores - new_top[:, None]) * unit)
+            # One fused multiply-add would be 3% faster, and overflow for very large scores.
+            weights = tl.exp2((scores - new_top[:, None]) * unit)
             fade = tl.exp2((top - new_top) * unit)
             top = new_top
             total = total * fade + tl.sum(weights, 1)
-            rounded = weights.to(q_wide.dtype)
-            v_wide = _load(v + far * v_row, keys, v_row, key_ok, v_column, columns, 0, VALUES)
+            rounded = weights.to(v.dtype.element_ty)
+            v_wide = _load(v, keys, v_row, key_ok, v_column, columns, 0, VALUES)
             sum_wide = tl.dot(rounded, v_wide, sum_wide * fade[:, None], input_precision=PRECISION)
             if NARROW:
-                v_narrow = _load(
-                    v + far * v_row, keys, v_row, key_ok, v_column, columns, WIDE, NARROW
-                )
+                v_narrow = _load(v, keys, v_row, key_ok, v_column, columns, WIDE, NARROW)
                 sum_narrow = tl.dot(
                     rounded, v_narrow, sum_narrow * fade[:, None], input_precision=PRECISION
                 )
+            k += keys.shape[0] * k_row
+            v += keys.shape[0] * v_row
+            mask_start += keys.shape[0] * mask_column
 
     if splits == 1:
         inverse = tl.where(total == 0, 0.0, 1.0 / total)[:, None]

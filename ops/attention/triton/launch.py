@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def programs(problem: Problem, variant: Variant) -> int:
     """How many programs a launch has, when the keys are not split."""
     tiles = -(-problem.q_len // variant.block_m)
-    return problem.batch * problem.heads * tiles * max(1, variant.head // variant.values)
+    return problem.batch * problem.heads * tiles * -(-problem.value_dim // variant.values)
 
 
 def prepare(

@@ -1,7 +1,10 @@
 """Tile sizes, by GPU, dtype and head size.
 
-Hopper's were measured on an H100. Other GPUs get small tiles that fit the 99 KB of shared memory
+Hopper's come from a sweep on that GPU. Other GPUs get tiles that fit the 99 KB of shared memory
 that the least of them gives a program.
+
+A head that is the sum of two powers of two must have at least two stages and aligned rows.
+Otherwise its tiles of two widths take turns at one address, which ptxas 12.8 gets wrong on Hopper.
 """
 
 from __future__ import annotations
@@ -9,9 +12,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from opbuild.ops.attention.gpu import HOPPER
-
-HALF_HEADS = (32, 48, 64, 80, 96, 128, 160, 192, 256, 512)
-POWER_HEADS = (32, 64, 128, 256, 512)
 
 
 class Tile(NamedTuple):
@@ -23,22 +23,86 @@ class Tile(NamedTuple):
     """The width of a second loop over the ragged or causal edge; 0 for one loop that does all."""
     values: int = 256
     """The most columns of the result that one program holds."""
+    chunk: int = 0
+    """How many columns of q and k to multiply at a time; 0 for all."""
+    registers: int = 0
+    """A cap for each thread, where that lets one more program share a multiprocessor."""
 
 
-def tuned_tile(capability: int, dtype: str, head: int, kind: str) -> Tile:
-    """`kind` is "long", "short" (few keys), "few" (few queries) or "masked"."""
+# A table gives the tile for each head size up to a key.
+Table = dict[int, Tile]
+
+_USUAL = Tile(64, 64, 4, 3, tail=32)
+_SHORT = Tile(64, 32, 4, 3, tail=16)
+_SMALL = Tile(64, 32, 4, 2)
+_VAE = Tile(128, 32, 8, 2)
+_CHUNKED = Tile(64, 64, 4, 2, values=128, chunk=64)
+
+# At head size 40, 32 + 16 columns lose to 64 on Hopper: the exponentials are the limit.
+_HOPPER: dict[str, Table] = {
+    "long": {
+        32: _USUAL,
+        64: _USUAL,
+        80: Tile(128, 64, 8, 3, tail=32, registers=128),
+        96: _USUAL,
+        128: Tile(128, 128, 8, 3, tail=32),
+        160: _USUAL,
+        192: Tile(128, 64, 8, 3, tail=32),
+        256: Tile(128, 64, 8, 2, tail=32),
+        512: _VAE,
+    },
+    "short": {
+        **dict.fromkeys((32, 64, 80, 96, 128), _SHORT),
+        160: _USUAL,
+        192: _SHORT,
+        256: _SMALL,
+        512: _SMALL,
+    },
+    "masked": {**dict.fromkeys((32, 64, 80, 128), _USUAL), 160: _SHORT, 256: _SMALL, 512: _SMALL},
+}
+_OTHER: Table = {
+    **dict.fromkeys((32, 48, 64, 80, 96), _USUAL),
+    128: Tile(64, 32, 4, 3, tail=32),
+    160: _SMALL,
+    256: _SMALL,
+    512: _CHUNKED,
+}
+_OTHER_MASKED: Table = {**dict.fromkeys((32, 64, 128, 256), _SMALL), 512: _CHUNKED}
+_FEW: Table = {
+    64: Tile(16, 64, 4, 3),
+    128: Tile(16, 64, 4, 3),
+    256: Tile(16, 32, 4, 2),
+    512: Tile(16, 32, 4, 2, values=512),
+}
+_UNALIGNED: Table = {32: _SMALL, 64: _SMALL, 128: _SMALL, 512: _CHUNKED}
+_FP32_CHUNKED = Tile(64, 32, 4, 2, values=128, chunk=32)
+_FP32: Table = {32: _SMALL, 64: _SMALL, 512: _FP32_CHUNKED}
+_HOPPER_FP32: Table = {**_FP32, 128: _SMALL}
+_GENERAL: Table = {
+    64: Tile(64, 32, 4, 1),
+    512: Tile(64, 32, 4, 1, values=128, chunk=32),
+}
+GENERAL_HEADS = tuple(_GENERAL)
+
+
+def tuned_tile(capability: int, dtype: str, size: int, kind: str) -> tuple[int, Tile]:
+    """The variant's head size, and its tile.
+
+    `kind` is "long", "short" (few keys), "few" (few queries), "masked" or "unaligned".
+    """
     if dtype == "fp32":
-        return general_tile(dtype, head)
-    if kind == "few":
-        return Tile(16, 64 if head <= 128 else 32, 4, 2 if head <= 256 else 1, values=512)
-    if capability != HOPPER:
-        return Tile(64, 64, 4, 2) if head <= 128 else Tile(64, 32, 4, 2 if head <= 256 else 1)
-    if head == 512:
-        return Tile(64, 32, 4, 3)
-    return Tile(64, 32, 4, 3) if kind == "short" else Tile(64, 64, 4, 2)
+        return _look_up(_HOPPER_FP32 if capability == HOPPER else _FP32, size)
+    if kind in ("few", "unaligned"):
+        return _look_up(_FEW if kind == "few" else _UNALIGNED, size)
+    if capability == HOPPER:
+        return _look_up(_HOPPER[kind], size)
+    return _look_up(_OTHER_MASKED if kind == "masked" else _OTHER, size)
 
 
-def general_tile(dtype: str, head: int) -> Tile:
-    if dtype == "fp32":
-        return Tile(32, 32, 4, 1) if head <= 128 else Tile(16, 16, 4, 1, values=128)
-    return Tile(64, 32, 4, 1) if head <= 128 else Tile(32, 32, 4, 1, values=128)
+def general_tile(dtype: str, size: int) -> tuple[int, Tile]:
+    return _look_up(_GENERAL, size)
+
+
+def _look_up(table: Table, size: int) -> tuple[int, Tile]:
+    head = min(head for head in table if head >= size)
+    return head, table[head]

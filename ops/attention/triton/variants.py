@@ -8,6 +8,7 @@ import torch
 
 DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 MASK_DTYPES = {torch.bool: "u8", **DTYPES}
+ITEM_BYTES = {name: dtype.itemsize for dtype, name in DTYPES.items()}
 MAX_SPLITS = 32
 COMBINED_COLUMNS = 128
 
@@ -23,16 +24,17 @@ class Variant(NamedTuple):
     """The largest head size that it takes: a power of two, or the sum of two."""
     mask: str
     mask_dtype: str
+    align: int
+    """Every row of q, k, v and the result starts and ends at a multiple of this many bytes."""
+    # The fields of a Tile.
     block_m: int
     block_n: int
     warps: int
     stages: int
     tail: int
     values: int
-    fused: int = 0
-    precision: str = "tf32x3"
-    maxnreg: int = 0
-    exact: int = 0
+    chunk: int
+    registers: int
 
 
 def declare_attend(variant: Variant) -> dict[str, Any]:
@@ -45,12 +47,13 @@ def declare_attend(variant: Variant) -> dict[str, Any]:
         "BLOCK_M": variant.block_m,
         "BLOCK_N": variant.block_n,
         "MASK": _MASK_MODES[variant.mask],
-        "PRECISION": variant.precision if variant.dtype == "fp32" else "tf32",
+        # Six products of bfloat16 parts keep all of float32's bits. 16-bit inputs ignore this.
+        "PRECISION": "bf16x6" if variant.dtype == "fp32" else "tf32",
         "TAIL": variant.tail,
-        "FUSED": variant.fused,
+        "CHUNK": variant.chunk,
     }
     general = variant.mask == "any"
-    start, step = ("", "") if general else (":16", ":4" if variant.dtype == "fp32" else ":8")
+    start, step = f":{variant.align}", f":{variant.align // ITEM_BYTES[variant.dtype]}"
     row = "i64" if general else "i32"
     signature = dict.fromkeys(("q", "k", "v", "out"), f"*{variant.dtype}{start}")
     for name in ("q", "k", "v", "out"):
@@ -76,12 +79,8 @@ def declare_attend(variant: Variant) -> dict[str, Any]:
     }
     signature |= dict.fromkeys(("heads", "group", "q_len", "causal", "mask_bytes", "splits"), "i32")
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
-    if variant.maxnreg:
-        options["maxnreg"] = variant.maxnreg
-    if variant.exact:
-        for name in ("head_dim", "value_dim"):
-            del signature[name]
-            constants[name] = variant.exact
+    if variant.registers:
+        options["maxnreg"] = variant.registers
     return {
         "function": "attend",
         "signature": signature,
