@@ -66,8 +66,8 @@ def plan_norm(
     while chunks < max_cluster and packs > 3 * chunks and 2 * blocks * chunks <= processors:
         chunks *= 2
     if packs <= chunks * (2 * _HELD if chunks <= 2 else _HELD + 4):
-        # Clusters of 4 or 8 pack unevenly into the GPU's groups of processors; 6 measures faster.
-        return NormPlan(wide, count, chunks if chunks <= 2 else 6, False)
+        # Where 4 blocks to a cluster would fill the GPU once, 6 measure a fifth faster.
+        return NormPlan(wide, count, 6 if chunks == 4 else chunks, False)
     count, blocks, packs = cut(128, 32)  # From DRAM, only whole sectors are cheap.
     return NormPlan(wide, count, max(1, min(2 * processors // blocks, math.ceil(packs / 4))), True)
 
