@@ -173,6 +173,8 @@ def _present(root: str, names: Sequence[str], tops: Sequence[str], own: int | No
         # Images and cluster modules put the toolkit on CPATH. That hides no system header.
         if any(marks <= here for marks in _SYSTEM_MARKS):
             names, tops = names[:own], tops[:own]
+    if here.isdisjoint(tops):
+        return []
     return [
         name
         for name, top in zip(names, tops, strict=True)

@@ -14,7 +14,7 @@ __all__ = ["BuildSpec", "Compiler"]
 
 
 # Each method that a dataclass generates is compiled at import, which every warm load waits for.
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class BuildSpec:
     """One build, fully described. Paths are absolute; only what they hold reaches the key."""
 
@@ -31,6 +31,22 @@ class BuildSpec:
     links_torch: bool = False
     module_name: str = ""
     """The Python module that the library defines, where something will import it by name."""
+
+    def __init__(
+        self,
+        name: str,
+        sources: tuple[Path, ...] = (),
+        include_paths: tuple[Path, ...] = (),
+        cxx_args: tuple[str, ...] = (),
+        nvcc_args: tuple[str, ...] = (),
+        ldflags: tuple[str, ...] = (),
+        defines: tuple[tuple[str, str], ...] = (),
+        cuda_archs: tuple[str, ...] = (),
+        links_torch: bool = False,
+        module_name: str = "",
+    ) -> None:
+        given = locals()
+        vars(self).update({field: given[field] for field in BuildSpec.__dataclass_fields__})
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
