@@ -34,17 +34,16 @@ class HopperKernels:
 
     def kernel(self, problem: Problem, launch: Launch) -> Kernel:
         entry = self._entry(launch.tiling, problem.dtype)
-        scale, causal, device = problem.scale, problem.causal, problem.device
+        scale, causal = problem.scale, problem.causal
         workers, shared_tiles = launch.workers, launch.shared_tiles
-        size = launch.tiling.scratch_bytes(workers)
+        size = launch.tiling.scratch_bytes(workers) // problem.dtype.itemsize
 
         def whole(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor) -> None:
             entry(q, k, v, out, None, scale, causal, workers, shared_tiles)
 
         def split(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor) -> None:
             # Scratch of its own keeps a call apart from other streams and from other graphs.
-            scratch = torch.empty(size, dtype=torch.uint8, device=device)
-            entry(q, k, v, out, scratch, scale, causal, workers, shared_tiles)
+            entry(q, k, v, out, q.new_empty(size), scale, causal, workers, shared_tiles)
 
         if launch.splits_keys:
             return Kernel(f"{launch.tiling.name}_split", split)

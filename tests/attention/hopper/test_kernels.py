@@ -153,6 +153,13 @@ def test_hidden_and_vanishing_keys_weigh_exactly_nothing(hopper, dtype):
     assert not run(hopper, Call(q.abs_(), k, v)).any()
 
 
+def test_offsets_beyond_32_bits_are_addressed(hopper):
+    q, k, v, *_ = call = call_of(2, 1, 200, 200, 64)
+    memory = q.new_empty(2, 2**31 + 2**20)
+    far = memory[:, : 3 * 200 * 64].view(2, 3, 1, 200, 64).copy_(torch.stack([q, k, v], 1))
+    assert torch.equal(run(hopper, Call(*far.unbind(1))), run(hopper, call))
+
+
 def test_broadcast_keys_match_float64(hopper):
     q, k, v, *_ = call_of(3, 4, 200, 300, 64)
     check(hopper, Call(q, k[:1].expand_as(k), v[:, :1].expand_as(v)))
