@@ -63,6 +63,13 @@ def compile_kernel(request: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
                 f"error: {kernel['function']} has {feature}={getattr(facts, feature)}, which needs "
                 "Triton's own launcher. Call it through the module that load() returns."
             )
+    # Triton makes such a kernel a bare trap, and leaves it to its own launcher to refuse it.
+    columns = getattr(facts, "tmem_size", None) or 0
+    if columns > 512:
+        raise SystemExit(
+            f"error: {kernel['function']} needs {columns} columns of tensor memory, and the GPU "
+            "has 512. Use smaller tiles."
+        )
     # Triton appends pointers to scratch memory, and how many depends on its version.
     entry = re.search(r"\.entry\s+\w+\s*\(([^)]*)\)", compiled.asm["ptx"])
     ptx = re.search(r"^\.version (\d+)", compiled.asm["ptx"], re.MULTILINE)

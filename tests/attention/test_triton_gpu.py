@@ -27,6 +27,7 @@ TILES = [
         ({"q_len": 1}, (64, 128, 256, 512)),
         ({}, (7, 36, 98, 300)),
         ({"dtype": torch.float32}, (32, 40, 128, 512)),
+        ({"dtype": torch.float32, "mask": "bool"}, (64, 128, 256)),
         ({"layouts": ["stepped"] * 3, "mask": "additive"}, (40, 200)),
         ({"layouts": ["transposed"] * 3, "dtype": torch.float32}, (40, 200)),
     ]

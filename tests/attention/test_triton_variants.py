@@ -1,6 +1,7 @@
 """Attention's Triton variants compile with no GPU, and a bundle's cover every call."""
 
 import dataclasses
+import itertools
 import logging
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import torch
 
 from opbuild.builders.cuda._triton_attention import TritonAttentionBuilder
 from opbuild.builders.cuda.attention import AttentionBuilder
-from opbuild.errors import NotPrebuiltError, ToolchainError
+from opbuild.errors import CompileError, NotPrebuiltError, ToolchainError
 from opbuild.ops.attention import Attention, Kernel
 from opbuild.ops.attention.checks import describe
 from opbuild.ops.attention.cuda import CudaKernels
@@ -45,6 +46,14 @@ def test_the_hungriest_variants_compile_and_fit_shared_memory(capability, option
     assert 0 < kernel.shared_memory <= SHARED_MEMORY[capability]
 
 
+def test_fp32_fits_blackwells_tensor_memory_and_a_tile_that_does_not_is_refused():
+    variant = candidates(describe(*make_call(head_dim=512)), 100)[0]
+    builder = TritonAttentionBuilder()
+    assert builder.kernels(arch="10.0", **variant._asdict()).name == "attend"
+    with pytest.raises(CompileError, match="tensor memory"):
+        builder.build(arch="10.0", **variant._replace(block_m=128, values=512)._asdict())
+
+
 @pytest.mark.parametrize("arch", ["8.0", "9.0a"])
 def test_the_kernel_that_merges_splits_compiles(arch):
     assert TritonAttentionBuilder().kernels(arch=arch, combine="bf16").name == "combine"
@@ -65,6 +74,9 @@ def test_with_jit_forbidden_a_bundle_serves_every_call(capability):
     plain = describe(*make_call(dtype=torch.float16))
     for q_len, kv_len in [(1, 9000), (77, 77), (4096, 77), (4096, 4096)]:
         problem = dataclasses.replace(plain, q_len=q_len, kv_len=kv_len)
+        assert "general" not in kernels.plan(problem).name
+    for size, mask in itertools.product((8, 40, 96, 160), (None, "bool", "additive")):
+        problem = describe(*make_call(head_dim=size, dtype=torch.bfloat16, mask=mask))
         assert "general" not in kernels.plan(problem).name
 
 

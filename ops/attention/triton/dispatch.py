@@ -90,7 +90,7 @@ class TritonKernels:
 def candidates(problem: Problem, capability: int) -> list[Variant]:
     """The variants that can take a problem, fastest first. The last one is in every bundle."""
     dtype, size = DTYPES[problem.dtype], max(problem.head_dim, problem.value_dim)
-    general = _general(dtype, size)
+    general = _general(capability, dtype, size)
     mask, align = _mask_mode(problem), _alignment(problem)
     if mask is None or align is None:
         return [general]
@@ -103,10 +103,11 @@ def candidates(problem: Problem, capability: int) -> list[Variant]:
         kind = "short"
     mask_dtype = MASK_DTYPES[problem.mask_dtype or torch.bool]
     found = [_tuned(capability, dtype, size, kind, mask, mask_dtype, align)]
-    if align == 16 and mask == "none":
-        found.append(_tuned(capability, dtype, size, "long"))
-    elif align == 16:
-        found.append(_tuned(capability, dtype, size, "masked", "full", mask_dtype))
+    if align == 16:
+        # What a bundle is likelier to hold.
+        usual = ("long", "none") if mask == "none" else ("masked", "full")
+        for head in (size, max(64, 1 << (size - 1).bit_length())):
+            found.append(_tuned(capability, dtype, head, *usual, mask_dtype))
     return [*found, general]
 
 
@@ -114,18 +115,21 @@ def bundled(capability: int) -> list[Variant]:
     """A general variant for every call, and tuned ones for the common calls."""
     if capability < OLDEST:
         return []
-    found = [_general(dtype, size) for dtype in DTYPES.values() for size in GENERAL_HEADS]
+    found = [
+        _general(capability, dtype, size) for dtype in DTYPES.values() for size in GENERAL_HEADS
+    ]
     for dtype in ("fp16", "bf16"):
         found += [_tuned(capability, dtype, n, "long") for n in (40, 64, 80, 128, 160, 256, 512)]
         found += [_tuned(capability, dtype, n, "short") for n in (40, 64, 80, 160)]
-        for size, mask_dtype in itertools.product((64, 128), ("u8", dtype)):
+    for dtype in DTYPES.values():
+        for size, mask_dtype in itertools.product((64, 128, 256), ("u8", dtype)):
             found.append(_tuned(capability, dtype, size, "masked", "full", mask_dtype))
     found += [_tuned(capability, "fp32", size, "long") for size in (64, 128, 512)]
     return list(dict.fromkeys(found))
 
 
-def _general(dtype: str, size: int) -> Variant:
-    head, tile = general_tile(dtype, size)
+def _general(capability: int, dtype: str, size: int) -> Variant:
+    head, tile = general_tile(capability, dtype, size)
     return Variant(dtype, head, "any", "u8", ITEM_BYTES[dtype], *tile)
 
 

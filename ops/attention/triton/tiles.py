@@ -35,7 +35,7 @@ Table = dict[int, Tile]
 _USUAL = Tile(64, 64, 4, 3, tail=32)
 _SHORT = Tile(64, 32, 4, 3, tail=16)
 _SMALL = Tile(64, 32, 4, 2)
-_VAE = Tile(128, 32, 8, 2)
+_CAPPED = Tile(128, 64, 8, 3, tail=32, registers=128)
 _CHUNKED = Tile(64, 64, 4, 2, values=128, chunk=64)
 
 # At head size 40, 32 + 16 columns lose to 64 on Hopper: the exponentials are the limit.
@@ -43,13 +43,13 @@ _HOPPER: dict[str, Table] = {
     "long": {
         32: _USUAL,
         64: _USUAL,
-        80: Tile(128, 64, 8, 3, tail=32, registers=128),
-        96: _USUAL,
+        80: _CAPPED,
+        96: _CAPPED,
         128: Tile(128, 128, 8, 3, tail=32),
         160: _USUAL,
         192: Tile(128, 64, 8, 3, tail=32),
         256: Tile(128, 64, 8, 2, tail=32),
-        512: _VAE,
+        512: Tile(128, 32, 8, 2),
     },
     "short": {
         **dict.fromkeys((32, 64, 80, 96, 128), _SHORT),
@@ -75,11 +75,10 @@ _FEW: Table = {
     512: Tile(16, 32, 4, 2, values=512),
 }
 _UNALIGNED: Table = {32: _SMALL, 64: _SMALL, 128: _SMALL, 512: _CHUNKED}
-_FP32_CHUNKED = Tile(64, 32, 4, 2, values=128, chunk=32)
-_FP32: Table = {32: _SMALL, 64: _SMALL, 512: _FP32_CHUNKED}
-_HOPPER_FP32: Table = {**_FP32, 128: _SMALL}
+_FP32: Table = {32: _SMALL, 64: _SMALL, 512: Tile(64, 32, 4, 2, values=128, chunk=32)}
+_HOPPER_FP32: Table = {**_FP32, 128: _SMALL, 512: Tile(128, 64, 8, 3, values=128, chunk=32)}
 _GENERAL: Table = {
-    64: Tile(64, 32, 4, 1),
+    64: Tile(64, 16, 4, 1),
     512: Tile(64, 32, 4, 1, values=128, chunk=32),
 }
 GENERAL_HEADS = tuple(_GENERAL)
@@ -91,7 +90,8 @@ def tuned_tile(capability: int, dtype: str, size: int, kind: str) -> tuple[int, 
     `kind` is "long", "short" (few keys), "few" (few queries), "masked" or "unaligned".
     """
     if dtype == "fp32":
-        return _look_up(_HOPPER_FP32 if capability == HOPPER else _FP32, size)
+        head, tile = _look_up(_HOPPER_FP32 if capability == HOPPER else _FP32, size)
+        return head, _for_fp32(capability, tile)
     if kind in ("few", "unaligned"):
         return _look_up(_FEW if kind == "few" else _UNALIGNED, size)
     if capability == HOPPER:
@@ -99,8 +99,14 @@ def tuned_tile(capability: int, dtype: str, size: int, kind: str) -> tuple[int, 
     return _look_up(_OTHER_MASKED if kind == "masked" else _OTHER, size)
 
 
-def general_tile(dtype: str, size: int) -> tuple[int, Tile]:
-    return _look_up(_GENERAL, size)
+def general_tile(capability: int, dtype: str, size: int) -> tuple[int, Tile]:
+    head, tile = _look_up(_GENERAL, size)
+    return head, _for_fp32(capability, tile) if dtype == "fp32" else tile
+
+
+def _for_fp32(capability: int, tile: Tile) -> Tile:
+    """On 10.x and 11.x, 64 rows put fp32's six products in tensor memory, and overflow it."""
+    return tile._replace(block_m=32) if capability // 10 in (10, 11) else tile
 
 
 def _look_up(table: Table, size: int) -> tuple[int, Tile]:
