@@ -30,7 +30,7 @@ def panels(models):
         yield TITLES[name], "ms", {way: each["ms"] for way, each in ways.items() if "ms" in each}
     if ways := models.get("sd15_unet"):
         cold = {way: each["cold_s"] for way, each in ways.items() if "cold_s" in each}
-        yield "First SD 1.5 UNet result, empty caches", "s", cold
+        yield "SD 1.5 UNet, cold start", "s", cold
 
 
 def draw(results):
@@ -40,7 +40,9 @@ def draw(results):
     for index, (title, unit, bars) in enumerate(charts):
         axes = figure.add_subplot(rows, 3, index + 1)
         drawn = axes.barh(list(bars), list(bars.values()), color=[COLOURS[way] for way in bars])
-        axes.bar_label(drawn, [f"{value:.3g} {unit}" for value in bars.values()], padding=3)
+        axes.bar_label(
+            drawn, [f"{float(f'{value:.3g}'):g} {unit}" for value in bars.values()], padding=3
+        )
         axes.set(xlim=(0, 1.35 * max(bars.values())), ylim=(len(COLOURS) - 0.5, -0.5), xticks=[])
         axes.set_title(title, loc="left", fontsize=9, fontweight="bold")
         axes.tick_params(length=0)
