@@ -7,13 +7,13 @@ from opbuild._lazy import lazy_names
 if TYPE_CHECKING:
     from opbuild.models.graphs.runner import GraphRunner as GraphRunner
     from opbuild.models.graphs.runner import GraphStats as GraphStats
-    from opbuild.models.report import Report as Report
     from opbuild.models.inference.attention import DiffusersAttention as DiffusersAttention
     from opbuild.models.inference.config import InferenceConfig as InferenceConfig
     from opbuild.models.inference.projections import LinearOp as LinearOp
     from opbuild.models.inference.projections import PadTransformOp as PadTransformOp
     from opbuild.models.inference.softmax_context import SoftmaxContextOp as SoftmaxContextOp
     from opbuild.models.inference.workspace import WorkspaceOp as WorkspaceOp
+    from opbuild.models.report import Report as Report
     from opbuild.models.wrappers import GraphedClipEncoder as GraphedClipEncoder
     from opbuild.models.wrappers import GraphedUNet as GraphedUNet
     from opbuild.models.wrappers import GraphedVAE as GraphedVAE
