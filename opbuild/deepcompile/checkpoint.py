@@ -48,10 +48,7 @@ def save_checkpoint(
     contents = {"shapes": _shapes(state["model"]), "optimizer": None, "extra": extra}
     if optimizer is not None:
         state["optimizer"], contents["optimizer"] = _optimizer_entries(engine, optimizer)
-    if engine.peers.rank == 0:
-        buffer = io.BytesIO()
-        torch.save(contents, buffer)
-        state["contents"] = buffer.getvalue()
+    state.update(_pickled_on_first_rank(engine, contents))
     number = _on_first_rank(engine, root, lambda: checkpoint_folder.reserve(root))
     with _transfer(f"write a checkpoint to {root}"):
         save(state, checkpoint_id=checkpoint_folder.save_folder(root, number), **_ranks(engine))
@@ -115,6 +112,22 @@ def _transfer(what: str) -> Iterator[None]:
             f"Rank {rank} could not {what}: {cause!r}.\n"
             "  Check that every rank sees the folder, and that it is whole and has room."
         ) from error
+
+
+def _pickled_on_first_rank(engine: Engine, contents: dict[str, Any]) -> dict[str, bytes]:
+    buffer, failure = io.BytesIO(), None
+    if engine.peers.rank == 0:
+        try:
+            torch.save(contents, buffer)
+        except Exception as error:  # an object's own __reduce__ may raise anything
+            failure = error
+    if engine.peers.agree("save_checkpoint()", least_of=[failure is None]) != [True]:
+        raise InputError(
+            f"Rank 0 could not pickle `extra` or the optimizer's settings: "
+            f"{failure or 'see its output'}.\n"
+            "  Nothing was written. Pass plain values, such as a scheduler's state_dict()."
+        ) from failure
+    return {"contents": buffer.getvalue()} if engine.peers.rank == 0 else {}
 
 
 def _on_first_rank(engine: Engine, root: Path, action: Callable[[], int | None]) -> int:

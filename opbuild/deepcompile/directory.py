@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 ENGINE = "_deepcompile_engine"
 """The attribute by which the root and each owner of a shard keep their engine alive."""
 
+SUPERSEDED = "_deepcompile_superseded"
+"""The attribute that marks a meta parameter whose place a shard has taken."""
+
 _engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 
 

@@ -16,11 +16,14 @@ from opbuild.errors import InputError
 if TYPE_CHECKING:
     from opbuild.deepcompile.engine import Engine
 
+_SCALINGS = (Tensor.mul, Tensor.div, Tensor.__truediv__, torch.mul, torch.div)
+
 
 class ShardGrad(Tensor):
     """A shard's gradient. It is a plain tensor, but for the two functions by which
     `torch.nn.utils.clip_grad_norm_` takes norms: those give the norm of the whole gradient.
-    Otherwise each rank would silently clip by a different, smaller norm."""
+    Otherwise each rank would silently clip by a different, smaller norm. A scaled copy is one
+    too, because `p.grad = p.grad / n` often comes before the clip."""
 
     engine: weakref.ref[Engine]
 
@@ -31,7 +34,11 @@ class ShardGrad(Tensor):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if func is not torch.linalg.vector_norm and func is not torch._foreach_norm:
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+                if func in _SCALINGS and type(result) is Tensor and _is_scaling(args):
+                    result.__class__ = cls
+                    result.engine = args[0].engine  # type: ignore[attr-defined]
+                return result
             single = func is torch.linalg.vector_norm
             grads = [args[0]] if single else args[0]
             engines = [grad.engine() if isinstance(grad, cls) else None for grad in grads]
@@ -50,6 +57,10 @@ class ShardGrad(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().__reduce_ex__(protocol)
+
+
+def _is_scaling(args: Sequence[Any]) -> bool:
+    return len(args) == 2 and isinstance(args[0], ShardGrad) and not getattr(args[1], "ndim", 0)
 
 
 def _across_ranks(engine: Engine, norm: Tensor, order: float) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from opbuild.deepcompile.directory import SUPERSEDED
 from opbuild.deepcompile.params import Param
 from opbuild.deepcompile.peers import Peers
 from opbuild.errors import InputError
@@ -28,6 +29,7 @@ def make_shards(
         whole = param.shard
         if whole.is_meta:
             param.shard = nn.Parameter(made.shards[id(whole)], whole.requires_grad)
+            vars(whole)[SUPERSEDED] = True
             for module, attribute in param.owners:
                 module._parameters[attribute] = param.shard
         else:

@@ -17,10 +17,10 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from opbuild.deepcompile.directory import find_engine
+from opbuild.deepcompile.directory import SUPERSEDED, find_engine
 from opbuild.deepcompile.optimizer_state import elementwise_state, is_offloaded
 from opbuild.deepcompile.timeline import step_chunks
-from opbuild.errors import UnsupportedError
+from opbuild.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from opbuild.deepcompile.engine import Engine
@@ -72,12 +72,42 @@ def _adopt(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     before: Any = optimizer._optimizer_step_pre_hooks  # both are OrderedDicts
     after: Any = optimizer._optimizer_step_post_hooks
     if _before_step not in before.values():
+        _check_made_in_time(optimizer)
         if not shards_by_engine(optimizer):
             return
         _check_elementwise(optimizer)
         optimizer.register_step_pre_hook(_before_step)
         after.move_to_end(optimizer.register_step_post_hook(_after_step).id, last=False)
     before.move_to_end(next(key for key, hook in before.items() if hook is _before_step))
+
+
+def _check_made_in_time(optimizer: Optimizer) -> None:
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        if SUPERSEDED in vars(param):
+            problem = "the meta parameters that shard() has replaced"
+        elif (engine := find_engine(param)) is not None and any(
+            isinstance(value, Tensor)
+            and value.dim()
+            and param.shape != value.shape == engine.params[engine.index_of[id(param)]].shape
+            for value in optimizer.state.get(param, {}).values()
+        ):
+            problem = "state for whole parameters, which are now shards"
+        else:
+            continue
+        raise InputError(
+            f"This {type(optimizer).__name__} holds {problem}.\n"
+            "  Create the optimizer after shard(), and resume it with load_checkpoint()."
+        )
+
+
+def _check_all_sharded(engine: Engine) -> None:
+    model = engine.model()
+    for name, param in model.named_parameters() if model is not None else ():
+        if param.grad is not None and find_engine(param) is None:
+            raise UnsupportedError(
+                f"'{name}' was added after shard(), so its gradient is not averaged over ranks.\n"
+                "  Add or replace layers and adapters before shard()."
+            )
 
 
 def _check_elementwise(optimizer: Optimizer) -> None:
@@ -105,6 +135,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
         replaced = (args[0], lambda: loss, *args[2:]), others
     engines = shards_by_engine(optimizer)
     for engine in engines:
+        _check_all_sharded(engine)
         engine.finish_gradients(f"{type(optimizer).__name__}.step()")
         engine.handle.drop_weights(engine.id)
     budgeted = {engine: indices for engine, indices in engines.items() if engine.planner.strict}

@@ -22,7 +22,7 @@ from opbuild.deepcompile.params import Param, check_device, find_params
 from opbuild.deepcompile.peers import Peers, default_group
 from opbuild.deepcompile.runtime import get_deepcompile_handle
 from opbuild.deepcompile.sizes import parse_bytes
-from opbuild.deepcompile.state import cut_whole_tensors
+from opbuild.deepcompile.state import cut_whole_tensors, label_shards
 from opbuild.discovery import get_accelerator
 from opbuild.errors import InputError
 
@@ -101,6 +101,7 @@ def _install(model: nn.Module, engine: Engine) -> None:
         weights: list[Weight] = [(name, p.shape, p.dtype) for name, p in params.items()]
         gather_on_read(module, weights)
         module.register_load_state_dict_pre_hook(cut_whole_tensors)
+        module.register_state_dict_post_hook(label_shards)
         vars(module)[ENGINE] = engine
 
     chosen = engine.settings

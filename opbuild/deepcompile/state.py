@@ -2,12 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from opbuild.deepcompile.directory import engine_of, find_engine
+from opbuild.errors import InputError, UnsupportedError
+
+_OWNER = "opbuild_rank_and_world"
+
+
+class _LocalShard(Tensor):
+    """A shard in a state dict. torch.distributed.checkpoint would take a plain tensor to be the
+    same on all ranks, and keep one rank's."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __create_write_items__(self, fqn: str, _: object) -> NoReturn:
+        raise UnsupportedError(
+            f"'{fqn}' is one rank's shard, and the other ranks' would be lost.\n"
+            "  Use opbuild.deepcompile.save_checkpoint(), or save full_state_dict(model)."
+        )
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone().as_subclass(_LocalShard)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
 
 
 def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
@@ -30,6 +52,8 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
                 )
     if not wanted:
         return {}
+    for metadata in getattr(state, "_metadata", {}).values():
+        metadata.pop(_OWNER, None)
     for name, value in state.items():
         if isinstance(value, Tensor):
             state[name] = (
@@ -38,12 +62,33 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     return state
 
 
-def cut_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def label_shards(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
+) -> None:
+    """A hook by which `state_dict` says whose shards it holds."""
+    for name, shard in module._parameters.items():
+        if shard is None or not (engine := find_engine(shard)) or engine.peers.world == 1:
+            continue
+        metadata[_OWNER] = (engine.peers.rank, engine.peers.world)
+        if type(value := state.get(prefix + name)) is Tensor:
+            state[prefix + name] = value.as_subclass(_LocalShard)
+
+
+def cut_whole_tensors(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
     """A hook by which `load_state_dict` takes an unsharded model's tensors as well as shards."""
     for name, shard in module._parameters.items():
         value = state.get(prefix + name)
         if shard is None or not isinstance(value, Tensor) or not (engine := find_engine(shard)):
             continue
         param = engine.params[engine.index_of[id(shard)]]
+        ours = (engine.peers.rank, engine.peers.world)
         if tuple(value.shape) == param.shape:
-            state[prefix + name] = param.cut(value, engine.peers.rank, engine.peers.world)
+            state[prefix + name] = param.cut(value, *ours)
+        elif (theirs := metadata.get(_OWNER, ours)) != ours:
+            raise InputError(
+                f"'{prefix}{name}' is the shard of rank {theirs[0]} of {theirs[1]}, and this is "
+                f"rank {ours[0]} of {ours[1]}.\n"
+                "  Save with save_checkpoint() or full_state_dict(), which hold whole tensors."
+            )
