@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -47,10 +48,41 @@ class _PassesFor(type):
     __hash__ = type.__hash__
 
 
+def _signed(method: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
+    """Some pipelines choose what to pass by reading the signature of a model's method."""
+
+    @functools.wraps(method)
+    def signed(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        return method(self, *args, **kwargs)
+
+    vars(signed)["__signature__"] = inspect.signature(like)
+    return signed
+
+
+def _skip_in_dynamo(member: object) -> None:
+    """`torch.compile` cannot trace a proxy. It starts at the first frame beneath, instead."""
+    from torch._dynamo.eval_frame import skip_code
+
+    code = getattr(getattr(member, "fget", member), "__code__", member)
+    if isinstance(code, types.CodeType):
+        skip_code(code)
+        for inner in code.co_consts:
+            _skip_in_dynamo(inner)
+
+
 @functools.cache
 def _class_for(wrapper: type, model: type) -> type:
     names = {"_model_class": model, "__module__": wrapper.__module__, "__doc__": wrapper.__doc__}
-    return _PassesFor(wrapper.__name__, (wrapper,), names)
+    for name in ("forward", "encode", "decode"):
+        ours, theirs = getattr(wrapper, f"_{name}", None), getattr(model, name, None)
+        if ours is not None and inspect.isfunction(theirs):
+            names[f"_{name}"] = _signed(ours, theirs)
+    kind = _PassesFor(wrapper.__name__, (wrapper,), names)
+    for base in (*kind.__mro__, _PassesFor):
+        if base is kind or base.__module__ == __name__:
+            for member in vars(base).values():
+                _skip_in_dynamo(member)
+    return kind
 
 
 def _declared_class(wrapper: object) -> type:
@@ -242,7 +274,8 @@ class GraphedUNet(GraphedModel):
         self._add_runner("forward", _unet_method)
         for weight in self.wrapped.parameters():
             if weight.dim() == 4:
-                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+                with torch.inference_mode(weight.is_inference()):
+                    weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
     @property
     def unet(self) -> torch.nn.Module:

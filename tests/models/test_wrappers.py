@@ -1,12 +1,19 @@
 """Each wrapper behaves as the model that it wraps."""
 
 import copy
+import inspect
 import pickle
+import types
 
 import numpy as np
 import pytest
 import torch
-from diffusers import AutoencoderKL, AutoencoderTiny
+from diffusers import (
+    AutoencoderKL,
+    AutoencoderKLTemporalDecoder,
+    AutoencoderTiny,
+    StableVideoDiffusionPipeline,
+)
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch.testing import assert_close
 
@@ -206,3 +213,37 @@ def test_deepspeeds_names_and_helpers():
 def test_wrapping_a_pipeline_is_refused_with_the_next_step():
     with pytest.raises(InputError, match=r"opbuild\.optimize"):
         GraphedUNet(pipelines.pipeline())
+
+
+@torch.no_grad()
+def test_a_pipeline_that_reads_a_methods_signature_finds_the_models():
+    stock = AutoencoderKLTemporalDecoder(block_out_channels=(32,))
+    ours, latents = GraphedVAE(stock), torch.randn(1, 2, 4, 4, 4)
+    for name in ("forward", "encode", "decode"):
+        assert inspect.signature(getattr(ours, name)) == inspect.signature(getattr(stock, name))
+    frames, expected = (
+        StableVideoDiffusionPipeline.decode_latents(types.SimpleNamespace(vae=vae), latents, 2)
+        for vae in (ours, stock)
+    )
+    assert_close(frames, expected)
+
+
+def test_a_unet_wrapped_in_inference_mode_can_still_be_trained():
+    model = pipelines.unet()
+    with torch.inference_mode():
+        ours = GraphedUNet(model)
+    ours(torch.randn(1, 4, 4, 4), 1, torch.randn(1, 2, 32)).sample.sum().backward()
+    assert model.conv_in.weight.grad.abs().max() > 0
+
+
+@torch.no_grad()
+def test_torch_compile_traces_the_model_beneath_a_wrapper():
+    stock, ids, graphs = pipelines.text_encoder(), torch.arange(12)[None], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    compiled = torch.compile(GraphedClipEncoder(stock), backend=backend)
+    assert_close(compiled(ids)[0], stock(ids)[0], **CLOSE)
+    assert graphs
