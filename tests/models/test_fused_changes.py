@@ -14,6 +14,7 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.resnet import ResnetBlock2D
 from peft import LoraConfig
 from torch import nn
+from torch.autograd import forward_ad
 
 from opbuild.errors import InputError, ToolchainError
 from opbuild.models.fused import batching, fuse, fusion_of, layers, ops
@@ -118,6 +119,7 @@ CHANGES = {
     "class": swap_class,
     "activation": setting(RESNET, "nonlinearity", nn.Tanh()),
     "output scale": setting(RESNET, "output_scale_factor", 2.0),
+    "gelu": setting(f"{BLOCK}.ff.net.0", "gelu", torch.relu),
     "eps": setting(f"{BLOCK}.norm2", "eps", 1.0),
     "forward of a layer": setting(
         f"{BLOCK}.attn2.to_k", "forward", lambda x: x[..., :1].expand(2, 5, 32)
@@ -384,3 +386,40 @@ def test_without_a_compiler_the_stock_layers_run_and_say_so_once(monkeypatch, ca
 def test_fuse_refuses_what_is_not_a_module():
     with pytest.raises(InputError, match="not str"):
         fuse("unet")
+
+
+def test_a_function_mode_sees_the_stock_calls():
+    class HalvingNorms(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result / 2 if function is nn.functional.group_norm else result
+
+    stock, fused = pipelines.unet(), pipelines.unet()
+    fuse(fused)
+    with HalvingNorms():
+        found, expected = call(fused), call(stock)
+    assert error(found, expected) < 2e-5 < error(call(stock), expected)
+
+
+def test_forward_mode_derivatives_are_those_of_the_stock_block():
+    stock, fused = (pipelines.unet().get_submodule(f"{BLOCK}.ff") for _ in range(2))
+    fuse(fused)
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(*torch.randn(2, 1, 5, 32))
+        found, expected = (forward_ad.unpack_dual(block(x)).tangent for block in (fused, stock))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_torch_export_takes_a_fused_block():
+    stock, fused = (pipelines.vae().decoder.mid_block.resnets[0] for _ in range(2))
+    fuse(fused)
+    x = torch.randn(1, 32, 4, 4)
+    exported = torch.export.export(fused, (x, None)).module()
+    torch.testing.assert_close(exported(x, None), stock(x, None), rtol=1e-4, atol=1e-4)
+
+
+def test_the_sample_is_row_major_after_the_last_layer_is_replaced():
+    model = pipelines.unet()
+    fuse(model)
+    model.conv_out = nn.Conv2d(32, 4, 3, padding=1)
+    assert model(torch.randn(1, 4, 4, 4), 1, torch.randn(1, 2, 32)).sample.is_contiguous()

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
+
+from opbuild.models.graphs.modes import is_observed
 
 # Where the classes that we know are defined. Each library has others of the same names elsewhere.
 _FILES = {
@@ -71,14 +72,7 @@ def runs(module: nn.Module, fused: Callable[..., Any]) -> bool:
 
 def _observed() -> bool:
     """Whether something watches or rewrites the calls that a block would make."""
-    return bool(
-        torch._C._is_any_autocast_enabled()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-    )
+    return torch._C._is_any_autocast_enabled() or is_observed()
 
 
 def _needs_gradients(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -113,6 +107,11 @@ class FusedForward:
         """The stock method, which also gives `inspect.signature` its answer."""
         module = self.module()
         return type(module).forward.__get__(module)  # type: ignore[union-attr]
+
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` reads this from a model's `forward`."""
+        return self.__wrapped__.__code__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()

@@ -109,7 +109,8 @@ def fuse(model: nn.Module) -> Fusion:
         if strangers and site.name in catalogue.VAE_HALVES:
             fusion.left[site.path] = "it would hand a channels-last image to unknown code"
             continue
-        keeps_layout = strangers or site.slot in catalogue.OUTPUT_SLOTS
+        is_last = site.slot in catalogue.OUTPUT_SLOTS or site.name in catalogue.ROW_MAJOR_MODELS
+        keeps_layout = strangers or is_last
         forward = FusedForward(site.module, block.fused, site.name, keeps_layout)
         site.module.__dict__["forward"] = forward
         fusion._forwards.append(forward)

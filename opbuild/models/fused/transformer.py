@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opbuild.models.fused import layers
 from opbuild.models.fused.batching import has_stock_processor, keys_and_values
-from opbuild.models.fused.forward import is_stock, runs
+from opbuild.models.fused.forward import is_stock, runs, stock_name
 from opbuild.models.fused.layers import Module
 from opbuild.models.fused.ops import are_plain, attend, spatial_op
 
@@ -85,6 +85,9 @@ def _attention(
 def feed_forward_objection(block: Module) -> str | None:
     if len(block.net) != 3 or not is_stock(block.net[0], "diffusers.GEGLU"):
         return "it is not a plain GEGLU, dropout and projection"
+    geglu = block.net[0]
+    if "gelu" in geglu.__dict__ or stock_name(type(geglu), "gelu") is None:
+        return "its GELU has been replaced"
     return None
 
 
