@@ -10,6 +10,7 @@ from benchmarks.attention_layer import LAYERS, build
 from opbuild import compat, models
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.models import DiffusersAttention, InferenceConfig
+from opbuild.models.fused import fuse
 from tests.inference.helpers import FLOATS, assert_near
 
 convert = DiffusersAttention.from_diffusers
@@ -233,6 +234,19 @@ def test_a_lora_a_hook_and_live_dropout_are_all_named():
     layer.to_q.register_forward_hook(lambda *arguments: None)
     with pytest.raises(UnsupportedError, match=r"dropout.*hook on to_q.*to_v of type peft.*LoRA"):
         convert(layer.train())
+
+
+def test_a_layer_that_is_fused_or_no_longer_offloaded_converts():
+    from accelerate import cpu_offload, hooks
+
+    layer, x = stock_layer(), torch.randn(1, 5, 32)
+    truth = exact(layer, x)
+    cpu_offload(layer, "cpu")
+    with pytest.raises(UnsupportedError, match="hook on to_q"):
+        convert(layer)
+    hooks.remove_hook_from_module(layer, recurse=True)
+    assert fuse(layer).replaced
+    assert_near(convert(layer)(x), truth)
 
 
 def made(**settings):

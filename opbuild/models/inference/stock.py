@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from opbuild.errors import InputError, UnsupportedError
+from opbuild.models.fused.forward import is_untouched
 
 # The processors that compute plain attention, and whether each reads the layer's `scale`.
 _READS_SCALE = {
@@ -110,7 +111,7 @@ def _lacking(attn: Any) -> list[str]:
     }
     found += [feature for feature, present in features.items() if present]
     for name, module in attn.named_modules():
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        if not is_untouched(module):
             found.append(f"a hook on {name or 'the layer'} (offloading adds them)")
         if name in ("to_q", "to_k", "to_v", "to_qkv", "to_kv", "to_out.0"):
             if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter:
