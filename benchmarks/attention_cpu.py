@@ -23,6 +23,11 @@ from torch.nn.functional import scaled_dot_product_attention
 import opbuild
 from opbuild.accelerators.cpu import CpuAccelerator
 
+if __package__:
+    from .attention import SHAPES
+else:
+    from attention import SHAPES
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -41,21 +46,7 @@ class Shape:
         return f"{self.batch}, {heads}, {self.q_len}, {self.kv_len}, {self.head_dim}"
 
 
-DIFFUSION = [
-    Shape("SD 1.5 self", 2, 8, 4096, 4096, 40),
-    Shape("SD 1.5 self", 2, 8, 1024, 1024, 80),
-    Shape("SD 1.5 self", 2, 8, 256, 256, 160),
-    Shape("SD 1.5 cross", 2, 8, 4096, 77, 40),
-    Shape("SD 1.5 cross", 2, 8, 1024, 77, 80),
-    Shape("SDXL self", 2, 10, 4096, 4096, 64),
-    Shape("SDXL self", 2, 20, 1024, 1024, 64),
-    Shape("SDXL cross", 2, 10, 4096, 77, 64),
-    Shape("SDXL cross", 2, 20, 1024, 77, 64),
-    Shape("VAE 512 px", 1, 1, 4096, 4096, 512),
-    Shape("VAE 1024 px", 1, 1, 16384, 16384, 512),
-    Shape("CLIP", 2, 12, 77, 77, 64),
-    Shape("Flux", 1, 24, 4608, 4608, 128),
-]
+DIFFUSION = [Shape(s.use, s.batch, s.heads, s.q_len, s.kv_len, s.head_dim) for s in SHAPES]
 LANGUAGE = [
     Shape("ViT", 8, 12, 197, 197, 64),
     Shape("BERT, padded", 8, 12, 512, 512, 64, padded=True),
