@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opbuild.jit.targets import driver_version as driver_version
+from opbuild.cuda import driver
 
 _CAPTURE_INVALIDATED = 2  # CU_STREAM_CAPTURE_STATUS_INVALIDATED
 _CAPTURE_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
@@ -22,11 +22,6 @@ driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(0)
 driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
 print(count.value)
 """
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
 
 
 def _nvml() -> Any:
@@ -83,13 +78,13 @@ def free_memory(uuid: str) -> int | None:
 def capture_is_invalid(stream: int) -> bool:
     """Tell whether a forbidden call has spoilt the capture on a stream."""
     status = ctypes.c_int(0)
-    _driver().cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status))
+    driver.library().cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status))
     return status.value == _CAPTURE_INVALIDATED
 
 
 def restart_capture(stream: int) -> None:
     """Throw away the capture on a stream, in whatever state, and begin an empty one."""
     handle, graph = ctypes.c_void_p(stream), ctypes.c_void_p()
-    if _driver().cuStreamEndCapture(handle, ctypes.byref(graph)) == 0 and graph:
-        _driver().cuGraphDestroy(graph)
-    _driver().cuStreamBeginCapture_v2(handle, _CAPTURE_RELAXED)
+    if driver.library().cuStreamEndCapture(handle, ctypes.byref(graph)) == 0 and graph:
+        driver.library().cuGraphDestroy(graph)
+    driver.library().cuStreamBeginCapture_v2(handle, _CAPTURE_RELAXED)

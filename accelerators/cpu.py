@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opbuild.accelerator import Accelerator
+from opbuild.plugin.accelerator import Accelerator
 
 __all__ = ["CpuAccelerator"]
 

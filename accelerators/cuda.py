@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from opbuild.accelerator import Accelerator
 from opbuild.accelerators import _cuda_driver, _cuda_graphs
+from opbuild.cuda import driver
+from opbuild.plugin.accelerator import Accelerator
 
 __all__ = ["CudaAccelerator"]
 
@@ -18,12 +19,12 @@ def _obstacle() -> str | None:
     """Say why CUDA cannot be used, without initialising it."""
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA"
-    driver = _cuda_driver.driver_version()
-    if driver is None:
+    newest = driver.version()
+    if newest is None:
         return "no NVIDIA driver is installed"
-    if driver[0] < int(torch.version.cuda.partition(".")[0]):
+    if newest[0] < int(torch.version.cuda.partition(".")[0]):
         return (
-            f"the driver runs CUDA up to {driver[0]}.{driver[1]}, "
+            f"the driver runs CUDA up to {newest[0]}.{newest[1]}, "
             f"and torch was built for {torch.version.cuda}"
         )
     if _cuda_driver.device_count() > 0:

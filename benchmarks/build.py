@@ -70,7 +70,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("scale", &scale); }
 """,
 }
 IMPORTS = {
-    "opbuild": "opbuild.builder",
+    "opbuild": "opbuild.authoring.builder",
     "nvcc": "ctypes",
     "tvm-ffi": "tvm_ffi.cpp",
     "cpp_extension": "torch.utils.cpp_extension",

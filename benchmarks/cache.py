@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 import opbuild
-from opbuild.jit import cache, key, store
+from opbuild.jit.cache import key, reader, store
 
 SOURCE = """#include <opbuild/op.h>
 #include "value.h"
@@ -46,7 +46,7 @@ def fill(folder: Path, entries: int) -> None:
     builder = AnswerBuilder(folder)
     library, spec = builder.build(), builder.spec()
     shutil.copytree(folder / "one", folder / "many")
-    manifest = cache.read_manifest(library.parent)
+    manifest = reader.read_manifest(library.parent)
     recipe, watched = manifest["recipe"], manifest["watched"]
     for i in range(entries - 1, -1, -1):
         (folder / "value.h").write_text("#define VALUE 42\n" + f"// {i}\n" * bool(i))

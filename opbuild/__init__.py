@@ -3,23 +3,22 @@
 Importing it imports neither torch nor triton, touches no GPU and writes no file.
 """
 
+import sys
 from typing import TYPE_CHECKING
 
-from opbuild._lazy import lazy_names
+from opbuild._lazy import ModuleAliases, lazy_names
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from opbuild.accelerator import Accelerator as Accelerator
-    from opbuild.builder import CUDAOpBuilder as CUDAOpBuilder
-    from opbuild.builder import OpBuilder as OpBuilder
-    from opbuild.builder import TorchCPUOpBuilder as TorchCPUOpBuilder
-    from opbuild.discovery import get_accelerator as get_accelerator
-    from opbuild.discovery import load_op as load_op
-    from opbuild.discovery import set_accelerator as set_accelerator
+    from opbuild.authoring.builder import CUDAOpBuilder as CUDAOpBuilder
+    from opbuild.authoring.builder import OpBuilder as OpBuilder
+    from opbuild.authoring.builder import TorchCPUOpBuilder as TorchCPUOpBuilder
+    from opbuild.authoring.inline import load_inline as load_inline
+    from opbuild.authoring.triton_builder import TritonKernel as TritonKernel
+    from opbuild.authoring.triton_builder import TritonOpBuilder as TritonOpBuilder
     from opbuild.errors import OpBuildError as OpBuildError
-    from opbuild.inline import load_inline as load_inline
-    from opbuild.jit.compiled import Compiled as Compiled
+    from opbuild.jit.compiler_output import Compiled as Compiled
     from opbuild.jit.spec import BuildSpec as BuildSpec
     from opbuild.jit.spec import Compiler as Compiler
     from opbuild.models.optimization import optimization_report as optimization_report
@@ -28,35 +27,53 @@ if TYPE_CHECKING:
     from opbuild.models.transformers_attention import (
         register_transformers as register_transformers,
     )
-    from opbuild.triton_builder import TritonKernel as TritonKernel
-    from opbuild.triton_builder import TritonOpBuilder as TritonOpBuilder
+    from opbuild.plugin.accelerator import Accelerator as Accelerator
+    from opbuild.plugin.selection import get_accelerator as get_accelerator
+    from opbuild.plugin.selection import load_op as load_op
+    from opbuild.plugin.selection import set_accelerator as set_accelerator
 
 _NAMES = {
-    "Accelerator": "opbuild.accelerator",
+    "Accelerator": "opbuild.plugin.accelerator",
     "BuildSpec": "opbuild.jit.spec",
-    "CUDAOpBuilder": "opbuild.builder",
-    "Compiled": "opbuild.jit.compiled",
+    "CUDAOpBuilder": "opbuild.authoring.builder",
+    "Compiled": "opbuild.jit.compiler_output",
     "Compiler": "opbuild.jit.spec",
     "OpBuildError": "opbuild.errors",
-    "OpBuilder": "opbuild.builder",
-    "TorchCPUOpBuilder": "opbuild.builder",
-    "TritonKernel": "opbuild.triton_builder",
-    "TritonOpBuilder": "opbuild.triton_builder",
+    "OpBuilder": "opbuild.authoring.builder",
+    "TorchCPUOpBuilder": "opbuild.authoring.builder",
+    "TritonKernel": "opbuild.authoring.triton_builder",
+    "TritonOpBuilder": "opbuild.authoring.triton_builder",
     "compat": "opbuild.compat",
     "deepcompile": "opbuild.deepcompile",
     "errors": "opbuild.errors",
-    "get_accelerator": "opbuild.discovery",
-    "load_inline": "opbuild.inline",
-    "load_op": "opbuild.discovery",
+    "get_accelerator": "opbuild.plugin.selection",
+    "load_inline": "opbuild.authoring.inline",
+    "load_op": "opbuild.plugin.selection",
     "models": "opbuild.models",
     "optimization_report": "opbuild.models.optimization",
     "optimize": "opbuild.models.optimization",
     "register_transformers": "opbuild.models.transformers_attention",
     "restore": "opbuild.models.optimization",
-    "set_accelerator": "opbuild.discovery",
+    "set_accelerator": "opbuild.plugin.selection",
     "testing": "opbuild.testing",
 }
 
 if not TYPE_CHECKING:
     __all__ = sorted(_NAMES)
     __getattr__, __dir__ = lazy_names(__name__, _NAMES)
+
+sys.meta_path.append(
+    ModuleAliases(
+        {
+            "opbuild.accelerator": "opbuild.plugin.accelerator",
+            "opbuild.builder": "opbuild.authoring.builder",
+            "opbuild.discovery": "opbuild.plugin.selection",
+            "opbuild.inline": "opbuild.authoring.inline",
+            "opbuild.jit.compiled": "opbuild.jit.compiler_output",
+            "opbuild.jit.setuptools_build": "opbuild.jit.shipping.setuptools_build",
+            "opbuild.plugins": "opbuild.plugin.entry_points",
+            "opbuild.registry": "opbuild.plugin.builder_lookup",
+            "opbuild.triton_builder": "opbuild.authoring.triton_builder",
+        }
+    )
+)

@@ -1,8 +1,10 @@
-"""Package attributes that import their module on first use."""
+"""Names that import their module on first use."""
 
 import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 
 
 def lazy_names(
@@ -21,3 +23,19 @@ def lazy_names(
         return value
 
     return get, lambda: sorted({*vars(sys.modules[package]), *table})
+
+
+class ModuleAliases:
+    """Imports a module by another name, which released programs and pickles may still use."""
+
+    def __init__(self, homes: Mapping[str, str]) -> None:
+        self._homes = homes
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in self._homes else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(self._homes[module.__name__])

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from opbuild import _torch
 from opbuild.errors import UnsupportedError
 
 __all__ = ["Op", "define", "needs_dispatcher"]
@@ -17,9 +18,9 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _loaded: dict[tuple[str, str], Op[Any]] = {}
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_transforms_active = torch._C._are_functorch_transforms_active
-_is_tracing = torch._C._is_tracing
+_dispatch_modes = _torch.dispatch_modes
+_transforms_active = _torch.transforms_active
+_is_tracing = _torch.is_tracing
 
 
 class Op(Generic[Kernels]):
@@ -75,7 +76,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
     its arguments; `run` finds its kernels with `Front.of(backend)`.
     """
     name, _, rest = schema.partition("(")
-    arguments = torch._C.parse_schema(schema).arguments
+    arguments = _torch.parse_schema(schema).arguments
     written = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
     op = torch.library.custom_op(f"opbuild::{name}", run, mutates_args=written, schema=f"({rest}")
     op.register_fake(fake)

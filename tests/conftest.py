@@ -1,4 +1,4 @@
-"""What all tests share: a private cache, the `gpu` mark and the `device` fixture."""
+"""What all tests share: a private cache, the `gpu` mark, devices and sample projects."""
 
 import os
 import shutil
@@ -7,6 +7,8 @@ import tempfile
 import pytest
 
 import opbuild
+from tests import tools
+from tests.jit.project import Project
 
 
 def pytest_configure(config):
@@ -34,3 +36,23 @@ def device(request):
     opbuild.set_accelerator({"cpu": CpuAccelerator, "cuda": CudaAccelerator}[request.param]())
     yield request.param
     opbuild.set_accelerator(before)
+
+
+@pytest.fixture
+def nvcc():
+    return tools.nvcc()
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def cuda_project(tmp_path, nvcc):
+    return Project(tmp_path, ".cu")
+
+
+@pytest.fixture(params=["project", "cuda_project"], ids=[".cpp", ".cu"])
+def either_project(request):
+    return request.getfixturevalue(request.param)

@@ -7,7 +7,7 @@ import platform
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opbuild.builder import TorchCPUOpBuilder
+from opbuild.authoring.builder import TorchCPUOpBuilder
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.jit.targets import cpu_features
 from opbuild.ops import op_source

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opbuild.builder import TorchCPUOpBuilder
+from opbuild.authoring.builder import TorchCPUOpBuilder
 from opbuild.jit.targets import cpu_features
 from opbuild.ops import op_source
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opbuild.builder import TorchCPUOpBuilder
+from opbuild.authoring.builder import TorchCPUOpBuilder
 from opbuild.ops import op_source
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opbuild.builder import CUDAOpBuilder
+from opbuild.authoring.builder import CUDAOpBuilder
 from opbuild.ops import op_source
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from opbuild.authoring.triton_builder import TritonKernel, TritonOpBuilder
 from opbuild.jit.targets import split_arch
 from opbuild.ops import op_source
-from opbuild.triton_builder import TritonKernel, TritonOpBuilder
 
 if TYPE_CHECKING:
     from opbuild.ops.attention.triton.dispatch import TritonKernels

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from opbuild.builder import OpBuilder
+from opbuild.authoring.builder import OpBuilder
 from opbuild.builders.cuda._hopper_attention import HopperAttentionBuilder
 from opbuild.builders.cuda._triton_attention import TritonAttentionBuilder
 from opbuild.jit import targets

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opbuild.builder import CUDAOpBuilder, OpBuilder
+from opbuild.authoring.builder import CUDAOpBuilder, OpBuilder
 from opbuild.jit import targets
 from opbuild.ops import op_source
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from opbuild.builder import OpBuilder
+from opbuild.authoring.builder import OpBuilder
 
 if TYPE_CHECKING:
     from opbuild.ops.attention import Attention

@@ -11,18 +11,21 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-from opbuild import registry
-from opbuild.cli import output, selection
+from opbuild import settings
+from opbuild.cli import arguments, output
 from opbuild.errors import AcceleratorError, InputError
-from opbuild.jit import bundle, maintenance, progress, settings
+from opbuild.jit import progress
+from opbuild.jit.cache import pruning
+from opbuild.jit.shipping import bundle
+from opbuild.plugin import builder_lookup
 
 if TYPE_CHECKING:
-    from opbuild.accelerator import Accelerator
     from opbuild.jit.spec import BuildSpec
+    from opbuild.plugin.accelerator import Accelerator
 
 
 def build(
-    ops: selection.OpsArgument = None,
+    ops: arguments.OpsArgument = None,
     every: Annotated[bool, typer.Option("--all", help="Every op of the accelerator.")] = False,
     arch: Annotated[
         str | None,
@@ -58,7 +61,7 @@ def build(
             output.say(("skipped ", "yellow"), f"{name}: {reason}", stderr=True)
         outcomes = _build(list(units.values()), out)
     if out is not None:
-        maintenance.prune(root)  # Takes away the locks.
+        pruning.prune(root)  # Takes away the locks.
     if as_json:
         output.print_json(dir=root, builds=[_record(o) for o in outcomes], skipped=skipped)
     else:
@@ -69,30 +72,30 @@ def build(
 
 def _accelerators(names: list[str], arch: str | None) -> list[Accelerator]:
     if names:
-        return [selection.accelerator_named(name) for name in names]
-    selected = selection.accelerator_named(None)
+        return [arguments.accelerator_named(name) for name in names]
+    selected = arguments.accelerator_named(None)
     if arch is None or selected.device_type == "cuda":
         return [selected]
-    return [selection.accelerator_named("cuda")]
+    return [arguments.accelerator_named("cuda")]
 
 
 def _units(
     owner: Accelerator, ops: list[str], every: bool, for_here: bool
 ) -> tuple[list[bundle.Unit], dict[str, str]]:
     """What to build, and the ops that are passed over, with the reasons."""
-    from opbuild import discovery
     from opbuild.cli.status import incompatibility
+    from opbuild.plugin import selection
 
-    with discovery.selected(owner):
-        named = [kind for typed in ops for kind in selection.builders_for(typed, owner)]
-        if every and (failures := registry.scan_failures(owner)):
+    with selection.selected(owner):
+        named = [kind for typed in ops for kind in arguments.builders_for(typed, owner)]
+        if every and (failures := builder_lookup.scan_failures(owner)):
             raise AcceleratorError(
                 f"--all would leave ops out: {failures[0]}\n"
                 f"  Repair or uninstall {failures[0].distribution}, or name the ops to build."
             )
         units, skipped = [], {}
-        for kind in dict.fromkeys([*named, *(selection.all_builders(owner) if every else ())]):
-            builder = selection.instance_of(kind)
+        for kind in dict.fromkeys([*named, *(arguments.all_builders(owner) if every else ())]):
+            builder = arguments.instance_of(kind)
             if for_here and kind not in named and (reason := incompatibility(builder)):
                 skipped[builder.name] = reason
             elif found := bundle.units_of([builder]):

@@ -1,24 +1,16 @@
 """`opbuild cache`: listing, pruning and clearing."""
 
 import dataclasses
-import re
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from opbuild import settings, units
 from opbuild.cli import output
 from opbuild.errors import InputError
-from opbuild.jit import maintenance, settings
-
-_BYTES = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
-}
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+from opbuild.jit.cache import pruning
 
 Folder = Annotated[
     Path | None, typer.Option("--dir", help="A cache or a bundle. The default is the cache in use.")
@@ -29,7 +21,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would go, and
 def ls(folder: Folder = None, as_json: output.JsonOption = False) -> None:
     """List the built ops, most recently used first."""
     root = _root(folder)
-    entries = maintenance.list_entries(root)
+    entries = pruning.list_entries(root)
     if as_json:
         output.print_json(dir=root, bytes=_size(entries), entries=_records(entries))
         return
@@ -51,11 +43,10 @@ def prune(
     as_json: output.JsonOption = False,
 ) -> None:
     """Remove old and damaged entries. Safe while other processes load and build."""
-    size = _amount(max_size, _BYTES, "--max-size", "500M or 2G")
-    age = _amount(max_age, _SECONDS, "--max-age", "90m, 12h, 30d or 2w")
+    limit = None if max_size is None else units.parse_bytes(max_size, "--max-size", least=0)
+    age = None if max_age is None else units.parse_seconds(max_age, "--max-age")
     root = _root(folder)
-    limit = None if size is None else int(size)
-    removed = maintenance.prune(root, max_size=limit, max_age=age, dry_run=dry_run)
+    removed = pruning.prune(root, max_size=limit, max_age=age, dry_run=dry_run)
     _report(root, removed, dry_run, as_json)
 
 
@@ -64,11 +55,13 @@ def clear(
 ) -> None:
     """Remove every entry. Files that opbuild did not make stay."""
     root = _root(folder)
-    _report(root, maintenance.clear(root, dry_run=dry_run), dry_run, as_json)
+    _report(root, pruning.clear(root, dry_run=dry_run), dry_run, as_json)
 
 
-def summary(entries: list[maintenance.Entry]) -> str:
-    return f"{output.counted(len(entries), 'entry', 'entries')}, {output.size_text(_size(entries))}"
+def summary(entries: list[pruning.Entry]) -> str:
+    return (
+        f"{output.counted(len(entries), 'entry', 'entries')}, {units.format_bytes(_size(entries))}"
+    )
 
 
 def _root(folder: Path | None) -> Path:
@@ -80,26 +73,15 @@ def _root(folder: Path | None) -> Path:
     return root
 
 
-def _amount(text: str | None, units: Mapping[str, int], option: str, like: str) -> float | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([A-Za-z]*)", text.strip())
-    # "6M" could be meant as months, so only sizes may be in capitals.
-    unit = match and units.get(match[2].lower() if units is _BYTES else match[2])
-    if not match or not unit:
-        raise InputError(f"{option} {text!r} is not understood. Write it like {like}.")
-    return float(match[1]) * unit
-
-
-def _size(entries: list[maintenance.Entry]) -> int:
+def _size(entries: list[pruning.Entry]) -> int:
     return sum(entry.size for entry in entries)
 
 
-def _records(entries: list[maintenance.Entry]) -> list[dict[str, object]]:
+def _records(entries: list[pruning.Entry]) -> list[dict[str, object]]:
     return [dataclasses.asdict(entry) for entry in entries]
 
 
-def _report(root: Path, removed: list[maintenance.Entry], dry_run: bool, as_json: bool) -> None:
+def _report(root: Path, removed: list[pruning.Entry], dry_run: bool, as_json: bool) -> None:
     if as_json:
         records = _records(removed)
         output.print_json(dir=root, dry_run=dry_run, bytes=_size(removed), removed=records)
@@ -109,13 +91,13 @@ def _report(root: Path, removed: list[maintenance.Entry], dry_run: bool, as_json
     output.say(f"{'Would remove' if dry_run else 'Removed'} {summary(removed)} from {root}")
 
 
-def _show(entries: list[maintenance.Entry]) -> None:
+def _show(entries: list[pruning.Entry]) -> None:
     rows = [
         (
             entry.name,
             output.variant_text(entry.variant.items()),
             ";".join(entry.targets),
-            output.size_text(entry.size),
+            units.format_bytes(entry.size),
             _ago(time.time() - entry.last_used),
             entry.state,
         )

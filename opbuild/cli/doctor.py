@@ -14,14 +14,15 @@ import importlib_metadata
 import typer
 
 import opbuild
-from opbuild import registry
-from opbuild.cli import cache, output, selection
+from opbuild import settings
+from opbuild.cli import arguments, cache, output
 from opbuild.errors import AcceleratorError, OpBuildError
-from opbuild.jit import maintenance, settings, trust
+from opbuild.jit.cache import pruning, trust
+from opbuild.plugin import builder_lookup
 
 if TYPE_CHECKING:
-    from opbuild.accelerator import Accelerator
     from opbuild.cli.status import OpStatus
+    from opbuild.plugin.accelerator import Accelerator
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,8 @@ class _Report:
 
 
 def doctor(
-    ops: selection.OpsArgument = None,
-    accelerator: selection.AcceleratorOption = None,
+    ops: arguments.OpsArgument = None,
+    accelerator: arguments.AcceleratorOption = None,
     as_json: output.JsonOption = False,
 ) -> None:
     """Report the accelerators, the toolchain, the cache and each op's state. Compiles nothing."""
@@ -83,15 +84,15 @@ def doctor(
 
 
 def _examine(ops: list[str], asked: str | None) -> _Report:
-    from opbuild import discovery
     from opbuild.cli.status import status_of
+    from opbuild.plugin import selection
 
     report = _Report(_versions(), jit_allowed=settings.jit_allowed())
-    survey = discovery.survey()
+    survey = selection.survey()
     chosen, report.reason = survey.chosen, survey.reason
     if asked is not None:
         try:
-            chosen, report.reason = discovery.find_accelerator(asked), "--accelerator names it"
+            chosen, report.reason = selection.find_accelerator(asked), "--accelerator names it"
         except AcceleratorError as error:
             chosen, report.reason = None, str(error)
     for found in survey.candidates:
@@ -103,10 +104,10 @@ def _examine(ops: list[str], asked: str | None) -> _Report:
     report.toolchain, report.toolchain_error = _toolchain(chosen)
     if chosen is not None:
         report.accelerator = chosen.name
-        with discovery.selected(chosen):
-            named = [kind for typed in ops for kind in selection.builders_for(typed, chosen)]
-            report.ops = [status_of(kind) for kind in named or selection.all_builders(chosen)]
-        report.failures = [str(failure) for failure in registry.scan_failures(chosen)]
+        with selection.selected(chosen):
+            named = [kind for typed in ops for kind in arguments.builders_for(typed, chosen)]
+            report.ops = [status_of(kind) for kind in named or arguments.all_builders(chosen)]
+        report.failures = [str(failure) for failure in builder_lookup.scan_failures(chosen)]
     must_write = any(op.state == "buildable" for op in report.ops)
     report.folders = [_folder("cache", settings.cache_dir(), must_write)]
     report.folders += [_folder("bundle", path, False) for path in settings.prebuilt_dirs()]
@@ -128,7 +129,7 @@ def _versions() -> dict[str, str | None]:
 
 def _toolchain(accelerator: Accelerator | None) -> tuple[list[str], str]:
     """The tools that were found, and what is missing of those that the accelerator needs."""
-    from opbuild.jit.toolchain import find_toolchain
+    from opbuild.jit.native.toolchain import find_toolchain
 
     lines: list[str] = []
     needs_nvcc = accelerator is not None and accelerator.device_type == "cuda"
@@ -152,7 +153,7 @@ def _folder(role: str, path: Path, must_write: bool) -> _Folder:
         trust.require_trusted(path)
     except OpBuildError as error:
         problem = str(error)
-    return _Folder(role, path, cache.summary(maintenance.list_entries(path)), writable, problem)
+    return _Folder(role, path, cache.summary(pruning.list_entries(path)), writable, problem)
 
 
 def _show(report: _Report) -> None:

@@ -1,17 +1,17 @@
 """`opbuild list`: the ops of an accelerator."""
 
-from opbuild import registry
-from opbuild.cli import output, selection
+from opbuild.cli import arguments, output
+from opbuild.plugin import builder_lookup
 
 
 def list_ops(
-    accelerator: selection.AcceleratorOption = None, as_json: output.JsonOption = False
+    accelerator: arguments.AcceleratorOption = None, as_json: output.JsonOption = False
 ) -> None:
     """List an accelerator's ops, and where each comes from."""
     with output.stdout_reserved():
-        owner = selection.accelerator_named(accelerator)
+        owner = arguments.accelerator_named(accelerator)
         entries = sorted(owner.op_builders(), key=lambda entry: entry.name)
-        failures = [str(failure) for failure in registry.scan_failures(owner)]
+        failures = [str(failure) for failure in builder_lookup.scan_failures(owner)]
     # That a native op outranks its portable twin is no news.
     entries = [entry for entry in entries if not (entry.shadowed_by and entry.origin == "portable")]
     if as_json:
@@ -42,9 +42,9 @@ def list_ops(
         output.say(("Not listed: ", "yellow"), failure, stderr=True)
 
 
-def _reference(entry: registry.BuilderEntry) -> str:
+def _reference(entry: builder_lookup.BuilderEntry) -> str:
     return f"{entry.builder.__module__}:{entry.builder.__name__}"
 
 
-def _summary(entry: registry.BuilderEntry) -> str:
+def _summary(entry: builder_lookup.BuilderEntry) -> str:
     return (entry.builder.__doc__ or "").strip().partition("\n")[0]

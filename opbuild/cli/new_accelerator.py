@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from opbuild import plugins
 from opbuild.cli.scaffold import write_project
 from opbuild.errors import InputError
+from opbuild.plugin import entry_points
 
 _TEMPLATES = Path(__file__).with_name("accelerator_template")
 _FILES = {
@@ -30,8 +30,8 @@ def _names(typed: str) -> dict[str, str]:
         )
     words = re.split("[-_]", name)
     distribution = "-".join(["opbuild", *words])
-    for plugin in plugins.installed(plugins.ACCELERATOR_GROUP, name):
-        if plugins.normalise(plugin.distribution) != plugins.normalise(distribution):
+    for plugin in entry_points.installed(entry_points.ACCELERATOR_GROUP, name):
+        if entry_points.normalise(plugin.distribution) != entry_points.normalise(distribution):
             raise InputError(
                 f"{plugin.distribution} already has an accelerator called {name!r}. "
                 "Choose another name."

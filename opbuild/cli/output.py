@@ -64,13 +64,5 @@ def counted(count: int, one: str, many: str = "") -> str:
     return f"{count} {one if count == 1 else many or one + 's'}"
 
 
-def size_text(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.{int(unit != 'B')}f} {unit}"
-        size /= 1024
-    return f"{size:.1f} TiB"
-
-
 def variant_text(variant: Iterable[tuple[str, str]]) -> str:
     return " ".join(f"{name}={value}" for name, value in variant)

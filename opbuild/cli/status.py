@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from opbuild import plugins
+from opbuild import settings
 from opbuild.errors import OpBuildError
-from opbuild.jit import bundle, key, miss, settings
+from opbuild.jit.cache import key, miss_report
+from opbuild.jit.shipping import bundle
+from opbuild.plugin import entry_points
 
 if TYPE_CHECKING:
-    from opbuild.builder import OpBuilder
+    from opbuild.authoring.builder import OpBuilder
 
 _STYLES = {
     "cached": "green",
@@ -52,8 +54,8 @@ def status_of(kind: type[OpBuilder]) -> OpStatus:
     """Whatever a builder raises is its status, so that it cannot hide the others'."""
     try:
         return _examine(kind())
-    except plugins.PLUGIN_FAULTS as error:
-        detail = str(error) if isinstance(error, OpBuildError) else plugins.describe(error)
+    except entry_points.PLUGIN_FAULTS as error:
+        detail = str(error) if isinstance(error, OpBuildError) else entry_points.describe(error)
         return OpStatus(kind.NAME or kind.__name__, "cannot build", detail=detail)
 
 
@@ -93,7 +95,7 @@ def incompatibility(builder: OpBuilder) -> str | None:
 def _obstacle(unit: bundle.Unit) -> str:
     if not settings.jit_allowed():
         recipe = key.recipe_of(unit.spec, unit.compiler)
-        return str(miss.not_prebuilt(unit, recipe))
+        return str(miss_report.not_prebuilt(unit, recipe))
     try:
         unit.compiler.check(unit.spec)
     except OpBuildError as error:
@@ -102,8 +104,8 @@ def _obstacle(unit: bundle.Unit) -> str:
 
 
 def _runtime_needs(builder: OpBuilder) -> Iterator[str]:
-    from opbuild.jit.triton_compiler import require_triton
-    from opbuild.triton_builder import TritonOpBuilder
+    from opbuild.authoring.triton_builder import TritonOpBuilder
+    from opbuild.jit.triton.compiler import require_triton
 
     if isinstance(builder, TritonOpBuilder):
         if list(builder.variants()):

@@ -20,7 +20,7 @@ _NAMES: dict[str, str] = {
     "DSClipEncoder": "opbuild.compat.wrappers",
     "DSUNet": "opbuild.models.wrappers:GraphedUNet",
     "DSVAE": "opbuild.models.wrappers:GraphedVAE",
-    "DeepSpeedAccelerator": "opbuild.accelerator:Accelerator",
+    "DeepSpeedAccelerator": "opbuild.plugin.accelerator:Accelerator",
 }
 
 if not TYPE_CHECKING:

@@ -14,9 +14,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from opbuild import builder as native
+from opbuild import settings
+from opbuild.authoring import builder as native
 from opbuild.errors import OpBuildError, UnsupportedError
-from opbuild.jit import installed, settings, targets, toolchain, torch_install
+from opbuild.jit import targets, torch_install
+from opbuild.jit.native import toolchain
+from opbuild.jit.shipping import installed
 from opbuild.jit.spec import BuildSpec
 
 if TYPE_CHECKING:
@@ -85,7 +88,7 @@ class OpBuilder(native.OpBuilder):
 
     def builder(self) -> Extension:
         """A setuptools extension, for `get_accelerator().build_extension()`."""
-        from opbuild.jit.setuptools_build import ModuleExtension
+        from opbuild.jit.shipping.setuptools_build import ModuleExtension
 
         return ModuleExtension(self.absolute_name(), self)
 
@@ -224,7 +227,7 @@ class CUDAOpBuilder(OpBuilder):
         return [cc for cc in parts if int(cc[0]) >= (self.MIN_COMPUTE_CAPABILITY or 0)]
 
     def compute_capability_args(self, cross_compile_archs: str | None = None) -> list[str]:
-        from opbuild.jit.commands import gencode_flags
+        from opbuild.jit.native.commands import gencode_flags
 
         return gencode_flags(self._archs(cross_compile_archs))
 

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.fx import Graph, GraphModule, Node
 
+from opbuild import _torch
 from opbuild.deepcompile import graph_ops
 from opbuild.deepcompile.footprint import Footprint, measure
 from opbuild.deepcompile.nodes import get_input_nodes
@@ -63,10 +61,10 @@ class Backend:
         refuse_writes(module.graph)
         reason = getattr(module, "compile_subgraph_reason", None)
         lowering = _Lowering(self, ends_call=not getattr(reason, "graph_break", False))
-        with torch._functorch.config.patch(_AUTOGRAD):
+        with _torch.patch_functorch_config(_AUTOGRAD):
             if is_backend_inductor(self.compiler):
                 return _compile_with_inductor(module, inputs, lowering)
-            return aot_autograd(
+            return _torch.aot_autograd(
                 fw_compiler=_boxed,
                 inference_compiler=lambda graph, _: _boxed(lowering.inference(graph), ()),
                 partition_fn=lowering,
@@ -76,35 +74,33 @@ class Backend:
 
 def _donate_nothing() -> None:
     """Left unsaid, autograd takes buffers to be donated, and refuses retain_graph=True."""
-    context = torch._guards.TracingContext.try_get()
+    context = _torch.TracingContext.try_get()
     if context is not None and context.fw_metadata is not None:
         context.fw_metadata.bw_donated_idxs = []
 
 
 def _compile_with_inductor(module: GraphModule, inputs: Sequence[Any], lowering: _Lowering) -> Any:
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-
     def inner(graph: GraphModule, example: Sequence[Any], **options: Any) -> Any:
         _donate_nothing()
         if options.get("is_inference"):
             lowering.inference(graph)
-        return compile_fx_inner(graph, example, **options)
+        return _torch.compile_fx_inner(graph, example, **options)
 
     patches = {**_INDUCTOR, "custom_partitioner_fn": lowering}
-    return compile_fx(module, inputs, inner_compile=inner, config_patches=patches)
+    return _torch.compile_fx(module, inputs, inner_compile=inner, config_patches=patches)
 
 
 def _boxed(module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
     """Run a graph as it is, with each input freed after its last use."""
     _donate_nothing()
-    module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+    module.graph.set_codegen(_torch.BoxedCodeGen())
     module.recompile()
     run = functools.partial(module.forward)
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
 
 
-class _Lowering(CustomPartitionerFn):
+class _Lowering(_torch.CustomPartitionerFn):  # type: ignore[misc]
     def __init__(self, backend: Backend, ends_call: bool) -> None:
         self.backend, self.ends_call = backend, ends_call
 
@@ -117,7 +113,7 @@ class _Lowering(CustomPartitionerFn):
     ) -> tuple[GraphModule, GraphModule]:
         merge_gathers(gm.graph)
         tag_weights(gm.graph)
-        forward, backward = min_cut_rematerialization_partition(gm, joint_inputs, **options)
+        forward, backward = _torch.min_cut_partition(gm, joint_inputs, **options)
         self._lower(forward.graph, backward.graph, options["num_fwd_outputs"])
         forward.recompile()
         backward.recompile()

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opbuild import _torch
 from opbuild.deepcompile.settings import Settings
 from opbuild.errors import OpBuildError
 
@@ -23,19 +23,19 @@ def place_inputs(inputs: Any, settings: Settings) -> Any:
         cast = settings.compute_dtype if tensor.is_floating_point() else None
         return settings.device, cast or tensor.dtype
 
-    tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in _torch.tree_leaves(inputs) if isinstance(leaf, Tensor)]
     if all(target(tensor) == (tensor.device, tensor.dtype) for tensor in tensors):
         return inputs  # the caller's own containers, which the model may write to
-    return tree_map_only(Tensor, lambda tensor: tensor.to(*target(tensor)), inputs)
+    return _torch.tree_map_only(Tensor, lambda tensor: tensor.to(*target(tensor)), inputs)
 
 
 def call_compiled(compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    config = torch._dynamo.config
+    config = _torch.dynamo_config
     limit = config.recompile_limit
     config.recompile_limit = max(limit, _RECOMPILES)
     try:
         return compiled(*args, **kwargs)
-    except torch._dynamo.exc.BackendCompilerFailed as error:
+    except _torch.BackendCompilerFailed as error:
         if isinstance(error.inner_exception, OpBuildError):
             raise error.inner_exception from None
         raise
@@ -45,6 +45,8 @@ def call_compiled(compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 def watch_outputs(result: Any) -> Callable[[], bool]:
     """Returns a test of whether the caller still holds more of the result than its loss."""
-    tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.dim()]
+    tensors = [
+        leaf for leaf in _torch.tree_leaves(result) if isinstance(leaf, Tensor) and leaf.dim()
+    ]
     references = [weakref.ref(tensor) for tensor in tensors]
     return lambda: not references or any(reference() is not None for reference in references)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from opbuild import _torch
 from opbuild.deepcompile import calls, directory, graph_ops, ladder, runtime
 from opbuild.deepcompile.errors import BudgetError
 from opbuild.deepcompile.footprint import Footprint
@@ -196,28 +197,28 @@ class Engine:
             self._syncing = before
 
     def _backward_is_running(self) -> bool:
-        if self._in_backward and torch._C._current_graph_task_id() == -1:
+        if self._in_backward and _torch.current_graph_task_id() == -1:
             self._in_backward = False  # it raised, so autograd never ran our callback
             self.handle.reset(self.id)
-        return torch._C._current_graph_task_id() != -1
+        return bool(_torch.current_graph_task_id() != -1)
 
     def _begin_backward(self) -> None:
         if self._in_backward:
             return
-        unwanted = [] if torch.autograd._is_checkpoint_valid() else self._unwanted_gradients()
+        unwanted = [] if _torch.is_checkpoint_valid() else self._unwanted_gradients()
         boundary = runtime.begin_backward(self.id, self._syncing)
         self.defers |= not boundary
         self.holds_outputs |= self._outputs_are_held()
         self.handle.set_muted(unwanted)
         self._in_backward, self._boundary = True, boundary
-        torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+        _torch.queue_callback(self._end_backward)
 
     def _unwanted_gradients(self) -> list[Tensor]:
         """Under `autograd.grad` or `backward(inputs=...)`, the shards that were not asked for."""
         shards: list[Tensor] = [param.shard for param in self.params if param.shard.requires_grad]
         try:
             edges = [torch.autograd.graph.get_gradient_edge(shard).node for shard in shards]
-            wanted = [torch._C._will_engine_execute_node(node) for node in edges]
+            wanted = [_torch.will_execute_node(node) for node in edges]
         except RuntimeError as error:
             raise UnsupportedError(
                 "torch.autograd.grad() cannot return the gradient of a shard.\n"

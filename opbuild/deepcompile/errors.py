@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from opbuild.deepcompile.sizes import format_bytes
 from opbuild.errors import InputError, OpBuildError
+from opbuild.units import format_bytes
 
 
 class RankError(OpBuildError):

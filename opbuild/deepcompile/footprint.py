@@ -12,8 +12,8 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
+from opbuild import _torch
 from opbuild.deepcompile.fusion import fused_nodes
 from opbuild.deepcompile.liveness import Storage, base_of, find_storages, positions
 from opbuild.deepcompile.nodes import hint, op_name
@@ -90,7 +90,9 @@ class _Measurer:
 
     def size(self, value: Any, element: int | None = None) -> int:
         tensors = [
-            t for t in tree_leaves(value) if isinstance(t, Tensor) and t.device == self.device
+            t
+            for t in _torch.tree_leaves(value)
+            if isinstance(t, Tensor) and t.device == self.device
         ]
         total = sympy.sympify(
             sum(
@@ -157,7 +159,7 @@ def measure(
     footprint.forward_rows = len(footprint.rows)
     later, later_row = measurer.add_graph(backward) if backward else ({}, {})
     final = len(footprint.rows) - 1
-    results: list[Any] = tree_leaves(forward.output_node().args)
+    results: list[Any] = _torch.tree_leaves(forward.output_node().args)
     inputs = {node.name: storage for node, storage in later.items() if node.op == "placeholder"}
 
     ends = {node: storage.end for node, storage in made.items()}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from opbuild import _torch
 from opbuild.deepcompile.directory import engine_of
 from opbuild.errors import InputError
 
@@ -32,8 +33,8 @@ class ShardGrad(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if func is not torch.linalg.vector_norm and func is not torch._foreach_norm:
+        with _torch.DisableTorchFunctionSubclass():
+            if func is not torch.linalg.vector_norm and func is not _torch.foreach_norm:
                 result = func(*args, **kwargs)
                 if func in _SCALINGS and type(result) is Tensor and _is_scaling(args):
                     result.__class__ = cls
@@ -93,13 +94,13 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
         )
     engine.finish_gradients("clip_grad_norm_()")
     shards = [param.shard for param in engine.params]
-    with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+    with torch.no_grad(), _torch.DisableTorchFunctionSubclass():
         grads = [shard.grad for shard in shards if shard.grad is not None]
         local = torch.zeros((), device=engine.settings.device)
         if grads:
-            norms = torch._foreach_norm(grads, float(norm_type))
+            norms = _torch.foreach_norm(grads, float(norm_type))
             local = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
         total = _across_ranks(engine, local.float(), float(norm_type))
         if grads:
-            torch._foreach_mul_(grads, (max_norm / (total + 1e-6)).clamp(max=1.0))
+            _torch.foreach_mul_(grads, (max_norm / (total + 1e-6)).clamp(max=1.0))
     return total

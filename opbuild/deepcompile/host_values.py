@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
-from torch.utils._pytree import tree_map, tree_map_only
 
+from opbuild import _torch
 from opbuild.deepcompile.directory import is_shard
 from opbuild.deepcompile.nodes import hint
 from opbuild.errors import InputError
@@ -23,14 +22,14 @@ def materialize_fake(v: Any, device: Device | None = None) -> Any:
     def real(value: Any) -> Any:
         if isinstance(value, torch.SymInt):
             return hint(value)
-        if not (isinstance(value, Tensor) and is_fake(value)):
+        if not (isinstance(value, Tensor) and _torch.is_fake(value)):
             return value
         sizes, strides = [hint(n) for n in value.shape], [hint(n) for n in value.stride()]
         offset = hint(value.storage_offset())
         span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
         elements = offset + (span if all(sizes) else 0)
         where = value.device if device is None else device
-        with unset_fake_temporarily():
+        with _torch.unset_fake_temporarily():
             if value.dtype.is_floating_point or value.dtype.is_complex:
                 drawn = value.dtype if value.dtype.itemsize > 1 else torch.float32  # no fp8 randn
                 data = torch.randn(elements, dtype=drawn, device=where).to(value.dtype)
@@ -39,7 +38,7 @@ def materialize_fake(v: Any, device: Device | None = None) -> Any:
             result = data.as_strided(sizes, strides, offset).detach()
             return result.requires_grad_(value.requires_grad)
 
-    return tree_map(real, v)
+    return _torch.tree_map(real, v)
 
 
 @dataclass(frozen=True)
@@ -58,15 +57,17 @@ class NodeValueOffloadHelper:
 
     def save(self, name: str, v: Any, offload: bool) -> None:
         """Store a value in place of any other of that name."""
-        self._values[name] = tree_map_only(Tensor, self._send, v) if offload else v
+        self._values[name] = _torch.tree_map_only(Tensor, self._send, v) if offload else v
 
     def load(self, name: str) -> Any:
         """Return the value with its offloaded tensors back on the device."""
-        return tree_map_only(_Away, lambda away: away.tensor.to(self.device), self._get(name))
+        return _torch.tree_map_only(
+            _Away, lambda away: away.tensor.to(self.device), self._get(name)
+        )
 
     def get_offloaded_value(self, name: str) -> Any:
         """Return the value as it is stored, moving nothing."""
-        return tree_map_only(_Away, lambda away: away.tensor, self._get(name))
+        return _torch.tree_map_only(_Away, lambda away: away.tensor, self._get(name))
 
     def has_value(self, name: str) -> bool:
         return name in self._values
@@ -95,7 +96,7 @@ class TensorOffloadHelper:
     def offload(self, argument: Any) -> None:
         """Record an argument. Its base tensors move; views and shards stay where they are."""
         self._arguments.append(argument)
-        tree_map_only(Tensor, self._send, argument)
+        _torch.tree_map_only(Tensor, self._send, argument)
 
     def reload(self, in_place: bool) -> list[Any]:
         """Return the arguments in order: the originals moved back, or copies on their devices."""
@@ -108,9 +109,15 @@ class TensorOffloadHelper:
         if in_place:
             self._moved.clear()
             return list(self._arguments)
-        return [tree_map_only(Tensor, lambda t: back.get(id(t), t), a) for a in self._arguments]
+        return [
+            _torch.tree_map_only(Tensor, lambda t: back.get(id(t), t), a) for a in self._arguments
+        ]
 
     def _send(self, tensor: Tensor) -> None:
-        if tensor._base is None and not is_shard(tensor) and id(tensor) not in self._moved:
+        if (
+            _torch.base_of(tensor) is None
+            and not is_shard(tensor)
+            and id(tensor) not in self._moved
+        ):
             self._moved[id(tensor)] = (tensor, tensor.device)
             tensor.data = tensor.data.to("cpu")

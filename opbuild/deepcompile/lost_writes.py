@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from opbuild import _torch
 from opbuild.errors import UnsupportedError
 
 
@@ -16,10 +17,13 @@ class LostWrites:
             return
         probe = weight.detach()
         probe.data = weight.new_empty(0)  # keeps the weight's version counter, and not its memory
-        self._probes[name] = (probe, probe._version)
+        self._probes[name] = (probe, _torch.version_of(probe))
 
     def _was_written(self, name: str) -> bool:
-        return name in self._probes and self._probes[name][0]._version != self._probes[name][1]
+        return (
+            name in self._probes
+            and _torch.version_of(self._probes[name][0]) != self._probes[name][1]
+        )
 
     def check(self) -> None:
         written = [name for name in self._probes if self._was_written(name)]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from opbuild import _torch
 from opbuild.deepcompile.directory import SUPERSEDED
 from opbuild.deepcompile.params import Param
 from opbuild.deepcompile.peers import Peers
@@ -107,9 +108,9 @@ class _Initialiser:
         below = [t for child in module.children() for t in child.parameters() if t.is_meta]
         if not below or not all(tensor.is_meta for tensor in module.parameters()):
             return False
-        before = [tensor._version for tensor in below]
+        before = [_torch.version_of(tensor) for tensor in below]
         self._initialise(module)
-        return before != [tensor._version for tensor in below]
+        return before != [_torch.version_of(tensor) for tensor in below]
 
     def _initialise(self, module: nn.Module) -> None:
         if init := self.init or self.inits[module]:
@@ -175,5 +176,7 @@ def _is_unwritten(value: Tensor) -> bool:
     if value.dtype.is_floating_point or value.dtype.is_complex:
         return bool(value.isnan().any())
     return (
-        value.numel() > 0 and value._version == 0 and bool((value == _unwritten(value.dtype)).all())
+        value.numel() > 0
+        and _torch.version_of(value) == 0
+        and bool((value == _unwritten(value.dtype)).all())
     )

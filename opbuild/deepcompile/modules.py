@@ -9,8 +9,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.eval_frame import skip_code
 
+from opbuild import _torch
 from opbuild.deepcompile.directory import locate
 
 Weight = tuple[str, tuple[int, ...], torch.dtype]
@@ -50,7 +50,9 @@ def _gathering_property(name: str, shape: tuple[int, ...], dtype: torch.dtype) -
             return torch.ops.opbuild_dc.gather(shard, shape, dtype)
         return _read_eagerly(shard)
 
-    skip_code(read.__code__)  # traced as part of its caller, never compiled as a graph of its own
+    _torch.skip_code(
+        read.__code__
+    )  # traced as part of its caller, never compiled as a graph of its own
     return property(read)
 
 

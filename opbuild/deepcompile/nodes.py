@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from opbuild import _torch
 from opbuild.errors import InputError
 
 aten = torch.ops.aten
@@ -23,13 +24,13 @@ _NEVER_OFFLOADED = {"lt", "le", "gt", "ge", "eq", "ne", "sym_size", "getitem"}
 def op_name(node: Node) -> str:
     """The qualified name of the torch op that a node calls, such as "aten::mm", or ""."""
     target = node.target
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, _torch.OpOverload):
         target = target.overloadpacket
-    return target._qualified_op_name if isinstance(target, torch._ops.OpOverloadPacket) else ""
+    return target._qualified_op_name if isinstance(target, _torch.OpOverloadPacket) else ""
 
 
 @functools.cache
-def _returns_alias(op: torch._ops.OpOverload) -> bool:
+def _returns_alias(op: _torch.OpOverload) -> bool:
     declared = any(result.alias_info is not None for result in op._schema.returns)
     return declared or op.overloadpacket in _UNDECLARED_VIEWS
 
@@ -37,14 +38,14 @@ def _returns_alias(op: torch._ops.OpOverload) -> bool:
 def get_no_copy_ops() -> set[Any]:
     """Return the ops whose output aliases an input, read off their schemas."""
     found = set()
-    for name in torch._C._dispatch_get_all_op_names():
+    for name in _torch.all_op_names():
         namespace, _, rest = name.partition("::")
         if namespace in ("aten", "prims", "dc"):
             base, _, overload = rest.partition(".")
             op = getattr(
                 getattr(getattr(torch.ops, namespace), base, None), overload or "default", None
             )
-            if isinstance(op, torch._ops.OpOverload) and _returns_alias(op):
+            if isinstance(op, _torch.OpOverload) and _returns_alias(op):
                 found.add(op)
     return found
 
@@ -61,29 +62,27 @@ def aliased_input(node: Node) -> Node | None:
     if node.op == "call_method" or getattr(target, "__module__", None) == "torch":
         # A graph from dynamo or symbolic_trace, which names no overload.
         target = getattr(aten, target if isinstance(target, str) else target.__name__, None)
-    if isinstance(target, torch._ops.OpOverloadPacket):
+    if isinstance(target, _torch.OpOverloadPacket):
         overloads = [getattr(target, name) for name in target.overloads() if "out" not in name]
         target = next((op for op in overloads if _takes_tensor_first(op)), None)
-    if not (isinstance(target, torch._ops.OpOverload) and _returns_alias(target)):
+    if not (isinstance(target, _torch.OpOverload) and _returns_alias(target)):
         return None
     if isinstance(out := node.kwargs.get("out"), Node):
         return out
     # reshape, contiguous and to may copy; the traced values tell whether they did.
     before, after = value_of(source), value_of(node)
-    may_copy = torch._C._dispatch_has_kernel_for_dispatch_key(
-        target.name(), "CompositeImplicitAutograd"
-    )
+    may_copy = _torch.has_kernel_for_key(target.name(), "CompositeImplicitAutograd")
     if may_copy and isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor):
         return source if before.untyped_storage() is after.untyped_storage() else None
     return source
 
 
-def _takes_tensor_first(op: torch._ops.OpOverload) -> bool:
+def _takes_tensor_first(op: _torch.OpOverload) -> bool:
     arguments = op._schema.arguments
     return (
         bool(arguments)
         and isinstance(arguments[0].type, torch.TensorType)
-        and torch._C._dispatch_has_kernel(op.name())
+        and _torch.has_kernel(op.name())
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from opbuild import _torch
 from opbuild.deepcompile.directory import is_shard
 from opbuild.errors import InputError, UnsupportedError
 
@@ -71,7 +72,7 @@ def _check_module(path: str, module: nn.Module) -> None:
             f"{where} has max_norm, which rewrites its weight during forward. Sharding would lose "
             "those writes.\n  Set max_norm=None."
         )
-    wrappers = (nn.parallel.DistributedDataParallel, torch._dynamo.OptimizedModule)
+    wrappers = (nn.parallel.DistributedDataParallel, _torch.OptimizedModule)
     if isinstance(module, torch.jit.ScriptModule) or (not path and isinstance(module, wrappers)):
         raise UnsupportedError(
             f"{where} is a {type(module).__name__}.\n"

@@ -17,9 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from opbuild.accelerator import Accelerator
+from opbuild import _torch
 from opbuild.deepcompile.errors import RankError
 from opbuild.errors import InputError
+from opbuild.plugin.accelerator import Accelerator
 
 _WORDS = 3  # numbers in one exchange: every message has one size, whatever the ranks are doing
 _TEXT = 400
@@ -49,9 +50,9 @@ class Peers:
         self._control: Any = None
         if group is not None and self.world > 1 and self.backend != "fake":
             with self._waiting_for("shard()"):
-                store = dist.distributed_c10d._get_process_group_store(group)
+                store = _torch.store_of_group(group)
                 number = store.add(f"opbuild/models/{self.rank}", 1)
-                ours = torch._C._distributed_c10d.PrefixStore(f"opbuild/control/{number}", store)
+                ours = dist.PrefixStore(f"opbuild/control/{number}", store)  # type: ignore[attr-defined]
                 self._control = dist.ProcessGroupGloo(ours, self.rank, self.world, timeout)
 
     @contextlib.contextmanager
@@ -109,7 +110,7 @@ class Peers:
         """Every rank's flat tensor, end to end."""
         if self.group is None:
             return shard.clone()
-        functional = torch.ops._c10d_functional
+        functional = _torch.functional_collectives
         with self._waiting_for("an all-gather"):
             pending = functional.all_gather_into_tensor(shard, self.world, self.group.group_name)
             whole: Tensor = functional.wait_tensor(pending)

@@ -17,6 +17,8 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+from opbuild import _torch
+
 Shape = tuple[int, ...]
 
 
@@ -43,7 +45,7 @@ def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
 class Pieces(Tensor):
     """Has the whole tensor's shape and no data. Its methods are those that the planners ask for."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch.disabled_torch_function
     parts: dict[torch.Size, Tensor]
 
     @staticmethod

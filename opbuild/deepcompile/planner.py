@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from opbuild.deepcompile import ladder
 from opbuild.deepcompile.runtime import logger
-from opbuild.deepcompile.sizes import format_bytes
 from opbuild.deepcompile.timeline import Choice, ParamSizes, Run, Workload, simulate
+from opbuild.units import format_bytes
 
 _GRAIN = 8 << 20
 

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph
 
 from opbuild.deepcompile.runtime import is_rank0, logger
-from opbuild.discovery import get_accelerator
+from opbuild.plugin.selection import get_accelerator
 
 
 @torch.fx.node.has_side_effect

@@ -12,9 +12,9 @@ from torch import nn
 
 from opbuild.deepcompile import ladder
 from opbuild.deepcompile.directory import engine_of
-from opbuild.deepcompile.sizes import format_bytes
 from opbuild.deepcompile.timeline import Workload, simulate
 from opbuild.errors import InputError, UnsupportedError
+from opbuild.units import format_bytes
 
 _KINDS = ("state", "weights", "gradients", "activations")
 

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import torch
 import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
+from opbuild import _torch
 from opbuild.deepcompile.errors import RankError
-from opbuild.discovery import get_accelerator, load_op
 from opbuild.errors import InputError
+from opbuild.plugin.selection import get_accelerator, load_op
 
 if TYPE_CHECKING:
     from opbuild.ops.deepcompile.front import Handle
@@ -41,7 +41,7 @@ def is_deepcompile_supported() -> bool:
     builder = get_accelerator().create_op_builder("deepcompile")
     return (
         dist.is_available()
-        and torch._dynamo.eval_frame.is_dynamo_supported()
+        and _torch.is_dynamo_supported()
         and builder is not None
         and builder.is_compatible()
     )
@@ -96,7 +96,7 @@ def deepcompile_backward_prologue(is_gradient_accumulation_boundary: bool) -> No
 
 def begin_backward(model: int, boundary: bool) -> bool:
     """The prologue for one model, unless the user ran it. Returns the boundary in force."""
-    task = torch._C._current_graph_task_id()
+    task = _torch.current_graph_task_id()
     if _announced.boundary is not None and _announced.task in (None, task):
         boundary, _announced.task = _announced.boundary, task
     else:

@@ -8,8 +8,8 @@ from datetime import timedelta
 
 import torch
 
-from opbuild.accelerator import Accelerator
 from opbuild.errors import InputError, UnsupportedError
+from opbuild.plugin.accelerator import Accelerator
 
 _BUCKETS = 16
 _LARGEST_BUCKET = 128 << 20

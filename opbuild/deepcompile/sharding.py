@@ -21,10 +21,10 @@ from opbuild.deepcompile.modules import Weight, gather_on_read
 from opbuild.deepcompile.params import Param, check_device, find_params
 from opbuild.deepcompile.peers import Peers, default_group
 from opbuild.deepcompile.runtime import get_deepcompile_handle
-from opbuild.deepcompile.sizes import parse_bytes
 from opbuild.deepcompile.state import cut_whole_tensors, label_shards
-from opbuild.discovery import get_accelerator
 from opbuild.errors import InputError
+from opbuild.plugin.selection import get_accelerator
+from opbuild.units import parse_bytes
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from opbuild import _torch
 from opbuild.deepcompile.directory import engine_of, find_engine
 from opbuild.errors import InputError, UnsupportedError
 
@@ -17,7 +18,7 @@ class _LocalShard(Tensor):
     """A shard in a state dict. torch.distributed.checkpoint would take a plain tensor to be the
     same on all ranks, and keep one rank's."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch.disabled_torch_function
 
     def __create_write_items__(self, fqn: str, _: object) -> NoReturn:
         raise UnsupportedError(

@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from opbuild import settings
 from opbuild.errors import BuildError, CacheError, NotPrebuiltError, ToolchainError
-from opbuild.jit import cache, settings
-from opbuild.jit.lookup import Request
+from opbuild.jit.cache import reader
+from opbuild.jit.cache.lookup import Request
 from opbuild.jit.spec import BuildSpec, Compiler
 
 T = TypeVar("T")
@@ -64,11 +65,11 @@ def _candidates(request: Request, useless: Collection[Path]) -> Iterator[Path]:
     can_build = settings.jit_allowed()
     yield from request.hits(recipe, can_build)
     if not can_build:
-        from opbuild.jit.miss import not_prebuilt
+        from opbuild.jit.cache.miss_report import not_prebuilt
 
         raise not_prebuilt(request, recipe)
 
-    from opbuild.jit.compiling import compile_into
+    from opbuild.jit.cold_build import compile_into
 
     try:
         artifact = compile_into(settings.cache_dir(), request, useless)
@@ -77,7 +78,7 @@ def _candidates(request: Request, useless: Collection[Path]) -> Iterator[Path]:
         yield from request.hits(recipe, can_build=False)
         raise
     # A fresh build may be meant for another machine, as when its flags say so.
-    manifest = cache.read_manifest(artifact.parent)
+    manifest = reader.read_manifest(artifact.parent)
     if manifest is None:
         return  # Pruned already.
     if reason := request.objection(manifest["watched"], exact=False, can_build=False):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opbuild.jit.compiled import Compiled
+    from opbuild.jit.compiler_output import Compiled
 
 __all__ = ["BuildSpec", "Compiler"]
 

@@ -8,8 +8,8 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
+from opbuild import settings
 from opbuild.errors import InputError, ToolchainError
-from opbuild.jit import settings
 
 _MAJORS = (3, 5, 6, 7, 8, 9, 10, 11, 12)
 _TARGET_FLAGS = (
@@ -148,18 +148,6 @@ def _nvml_gpus() -> tuple[tuple[str, tuple[int, int]], ...]:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         return ()
-
-
-def driver_version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver runs, or None without one. Does not initialise CUDA."""
-    import ctypes
-
-    version = ctypes.c_int(0)
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except (OSError, AttributeError):
-        return None
-    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
 def runs_on(arch: str, gpu: tuple[int, int]) -> bool:

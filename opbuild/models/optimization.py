@@ -8,7 +8,6 @@ from typing import TypeVar
 
 import torch
 
-from opbuild.discovery import get_accelerator
 from opbuild.errors import InputError
 from opbuild.models.fused import fuse, fusion_of
 from opbuild.models.fused.ops import build_in_parallel
@@ -16,6 +15,7 @@ from opbuild.models.graphs.known import ModelRunner, OwnerCall, is_a
 from opbuild.models.graphs.scan import RUNNER_SLOT
 from opbuild.models.report import Report
 from opbuild.models.wrappers import GraphedModel
+from opbuild.plugin.selection import get_accelerator
 
 __all__ = ["optimization_report", "optimize", "restore"]
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.discovery import get_accelerator, load_op
 from opbuild.errors import UnsupportedError
+from opbuild.plugin.selection import get_accelerator, load_op
 
 __all__ = ["register_transformers"]
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from opbuild import _torch
 from opbuild.errors import InputError
 from opbuild.models.graphs.known import ModelRunner
 from opbuild.models.graphs.runner import GraphStats
@@ -61,11 +62,9 @@ def _signed(method: Callable[..., Any], like: Callable[..., Any]) -> Callable[..
 
 def _skip_in_dynamo(member: object) -> None:
     """`torch.compile` cannot trace a proxy. It starts at the first frame beneath, instead."""
-    from torch._dynamo.eval_frame import skip_code
-
     code = getattr(getattr(member, "fget", member), "__code__", member)
     if isinstance(code, types.CodeType):
-        skip_code(code)
+        _torch.skip_code(code)
         for inner in code.co_consts:
             _skip_in_dynamo(inner)
 

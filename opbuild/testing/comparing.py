@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
-from opbuild.accelerator import Accelerator
+from opbuild import _torch
+from opbuild.plugin.accelerator import Accelerator
 from opbuild.testing.verdicts import Failed, blaming, expect, expect_equal
 
 __all__: list[str] = []
@@ -85,7 +85,7 @@ def expect_like_portable(
 ) -> None:
     """Fail unless a method of an op gives what the portable op gives on the host, in float32."""
     op, portable = ops
-    wide = tree_map(lambda value: new.widened(value, torch.float32), call)
+    wide = _torch.tree_map(lambda value: new.widened(value, torch.float32), call)
     with blaming(member):
         got = getattr(op, method)(**call)
     # torch lets float32 convolutions round their inputs to TF32 by default.

@@ -7,7 +7,7 @@ import inspect
 
 import torch
 
-from opbuild.accelerator import Accelerator
+from opbuild.plugin.accelerator import Accelerator
 from opbuild.testing.verdicts import Failed, blaming, expect, expect_equal, require
 
 __all__: list[str] = []

@@ -6,8 +6,9 @@ import gc
 
 import torch
 
-from opbuild.accelerator import Accelerator
+from opbuild.plugin.accelerator import Accelerator
 from opbuild.testing.verdicts import expect, require
+from opbuild.units import format_bytes
 
 __all__: list[str] = []
 
@@ -32,7 +33,7 @@ def capacity(a: Accelerator) -> str:
         expect(in_bytes, "total_memory", f"gave {total!r}, which cannot be a size in bytes")
         within = type(free) is int and 1 << 20 <= free <= total
         expect(within, "available_memory", f"gave {free!r}, of {total} bytes in all")
-    return f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free"
+    return f"{format_bytes(free)} of {format_bytes(total)} free"
 
 
 def _read(a: Accelerator) -> dict[str, int]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from opbuild import registry
-from opbuild.accelerator import Accelerator
-from opbuild.discovery import load_op
 from opbuild.ops.attention import reference
+from opbuild.plugin import builder_lookup
+from opbuild.plugin.accelerator import Accelerator
+from opbuild.plugin.selection import load_op
 from opbuild.testing.comparing import Inputs, expect_close, expect_like_portable, loaded
 from opbuild.testing.verdicts import Failed, blaming, expect, expect_equal
 
@@ -23,7 +23,7 @@ def lookup(a: Accelerator) -> str:
     """Every module of builders imports, and each builder is found by both its names."""
     package = a.op_builder_dir()
     expect(isinstance(package, str | None), "op_builder_dir", f"gave {package!r}, not a name")
-    for failure in registry.scan_failures(getattr(a, "__wrapped__", a)):
+    for failure in builder_lookup.scan_failures(getattr(a, "__wrapped__", a)):
         raise Failed("op_builder_dir", str(failure)) from failure.error
     winners = [entry for entry in a.op_builders() if entry.shadowed_by is None]
     for entry in winners:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from opbuild.accelerator import Accelerator
+from opbuild.plugin.accelerator import Accelerator
 from opbuild.testing.runner import check_names, resolve, run_checks
 
 __all__ = ["AcceleratorConformance"]

@@ -11,9 +11,9 @@ from typing import Any, Literal, cast
 
 import torch
 
-from opbuild import discovery, plugins
-from opbuild.accelerator import Accelerator
 from opbuild.errors import InputError
+from opbuild.plugin import entry_points, selection
+from opbuild.plugin.accelerator import Accelerator
 from opbuild.testing import device_checks, graph_checks, memory_checks, op_checks, stream_checks
 from opbuild.testing.verdicts import Failed, Skipped, blaming
 
@@ -94,8 +94,8 @@ def check_names(only: Iterable[str] = ()) -> list[str]:
 def resolve(accelerator: Accelerator | str | None) -> Accelerator:
     """Return the accelerator meant by an instance, a name, or None for the process's."""
     if accelerator is None:
-        return discovery.get_accelerator()
-    return discovery.find_accelerator(accelerator) if isinstance(accelerator, str) else accelerator
+        return selection.get_accelerator()
+    return selection.find_accelerator(accelerator) if isinstance(accelerator, str) else accelerator
 
 
 @contextlib.contextmanager
@@ -115,12 +115,12 @@ def _random_state_kept(accelerator: Accelerator) -> Iterator[None]:
 def _run(name: str, accelerator: Accelerator) -> Result:
     watched, start = _Watched(accelerator), time.perf_counter()
     try:
-        with discovery.selected(accelerator), _random_state_kept(accelerator), torch.no_grad():
+        with selection.selected(accelerator), _random_state_kept(accelerator), torch.no_grad():
             remark = _CHECKS[name](cast(Accelerator, watched))
     except Skipped as skip:
         return Result(name, "skipped", str(skip))
     except Exception as error:
-        member, problem = watched.last_member, f"using it raised {plugins.describe(error)}"
+        member, problem = watched.last_member, f"using it raised {entry_points.describe(error)}"
         if isinstance(error, Failed):
             member, problem = error.member, error.problem
         return Result(name, "failed", problem, member, time.perf_counter() - start, error)
@@ -143,7 +143,7 @@ def run_checks(
     names, subject = check_names(only), resolve(accelerator)
     report = on_result or (lambda result: None)
     try:
-        with discovery.selected(subject), blaming("is_available"):
+        with selection.selected(subject), blaming("is_available"):
             if not subject.is_available():
                 raise Failed("is_available", f"is false: {subject.unavailable_reason()}")
     except Failed as error:

@@ -6,7 +6,7 @@ import contextlib
 
 import torch
 
-from opbuild.accelerator import Accelerator
+from opbuild.plugin.accelerator import Accelerator
 from opbuild.testing.verdicts import blaming, expect, expect_equal, require
 
 __all__: list[str] = []

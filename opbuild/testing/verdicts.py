@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from opbuild import plugins
-from opbuild.accelerator import Accelerator
+from opbuild.plugin import entry_points
+from opbuild.plugin.accelerator import Accelerator
 
 __all__: list[str] = []
 
@@ -51,4 +51,4 @@ def blaming(member: str) -> Iterator[None]:
     except (Failed, Skipped):
         raise
     except Exception as error:
-        raise Failed(member, f"raised {plugins.describe(error)}") from error
+        raise Failed(member, f"raised {entry_points.describe(error)}") from error

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opbuild import _torch
 from opbuild.errors import InputError
 from opbuild.ops.attention.checks import (
     DTYPES,
@@ -27,7 +28,7 @@ _log = logging.getLogger("opbuild.attention")
 # Decoding makes a new signature at every step, so the plans are dropped when there are this many.
 _MAX_PLANS = 1024
 
-_any_autocast = torch._C._is_any_autocast_enabled
+_any_autocast = _torch.any_autocast
 _empty_strided = torch.empty_strided
 
 

@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from opbuild import _torch
 from opbuild.ops.attention.protocol import Kernel, Problem
 
 __all__ = ["ReferenceKernels", "attention"]
@@ -59,7 +60,7 @@ class ReferenceKernels:
             if group > 1:
                 k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
             # Autocast would round the scores to 16 bits.
-            with torch._C._DisableAutocast():
+            with _torch.without_autocast():
                 for first in range(0, problem.q_len, rows):
                     part = (slice(None), slice(None), slice(first, first + rows))
                     visible = None if mask is None else mask[part]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opbuild import _torch
 from opbuild.errors import BuildError, InputError, OpBuildError
 
 __all__ = ["Counters", "Handle", "load_handle"]
@@ -130,7 +131,7 @@ def load_handle(load_library: Callable[[], object]) -> Handle:
 
 
 def _check_namespace_is_free() -> None:
-    taken = sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith("dc::"))
+    taken = sorted(n for n in _torch.all_op_names() if n.startswith("dc::"))
     if taken:
         raise BuildError(
             "The torch.ops.dc namespace is already taken, so DeepCompile's runtime cannot load.\n"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opbuild import _torch
 from opbuild.errors import InputError
 from opbuild.ops.library import Op, define, needs_dispatcher
 from opbuild.ops.spatial import checks, reference
@@ -237,7 +238,7 @@ def _compute(kernels: ReferenceKernels, name: str, arguments: Sequence[Any]) -> 
         x, weight, bias, stride, padding, upsample, residual, *second = arguments
         shortcut = None if second[0] is None else Shortcut(*second)
         arguments = x, weight, bias, stride, tuple(padding), upsample, residual, shortcut
-    if torch._C._is_any_autocast_enabled():
+    if _torch.any_autocast():
         # A back end's torch calls would change dtype, and its kernels would not.
         with torch.autocast(arguments[0].device.type, enabled=False):
             return getattr(kernels, name)(*arguments)

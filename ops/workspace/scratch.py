@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from opbuild import _torch
 from opbuild.ops.workspace import memory
 from opbuild.ops.workspace.memory import ALIGNMENT
 
@@ -23,8 +24,6 @@ from opbuild.ops.workspace.memory import ALIGNMENT
 _MAX_GROWTH = 4
 # Side streams come and go. The least recently used arenas of a device beyond these are freed.
 _MAX_ARENAS = 4
-
-_owners = torch._C._storage_Use_Count
 
 
 class _Arena:
@@ -43,7 +42,7 @@ class _Arena:
     def take(self, shape: Sequence[int], dtype: torch.dtype, nbytes: int) -> Tensor:
         self.last_used = time.monotonic_ns()
         self._largest = max(self._largest, nbytes)
-        idle = self.storage is None or _owners(self.storage._cdata) == self._idle_owners
+        idle = self.storage is None or _torch.storage_owners(self.storage) == self._idle_owners
         offset = 0 if idle else self._used
         self.wanted = max(self.wanted, min(offset + nbytes, _MAX_GROWTH * self._largest))
         if idle and self.wanted > self.capacity:
@@ -60,7 +59,7 @@ class _Arena:
         self.drop()
         _make_room(self.device)
         self.storage, self._start = _persistent(self.wanted, self.device, self.stream)
-        self.capacity, self._idle_owners = self.wanted, _owners(self.storage._cdata)
+        self.capacity, self._idle_owners = self.wanted, _torch.storage_owners(self.storage) or 0
 
     def _allocate_or_forget(self) -> None:
         try:

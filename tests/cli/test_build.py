@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import opbuild
-from opbuild.cli import selection
+from opbuild.cli import arguments
 
 COMMAND = [sys.executable, "-m", "opbuild"]
 
@@ -76,7 +76,7 @@ def test_all_skips_what_cannot_run_here_unless_it_is_for_a_bundle(cli, ops, monk
     module = sys.modules["my_ops"]
     portable = type("Plain", (opbuild.OpBuilder,), {"NAME": "plain"})
     monkeypatch.setattr(
-        selection, "all_builders", lambda owner: [module.Blobs, module.Elsewhere, portable]
+        arguments, "all_builders", lambda owner: [module.Blobs, module.Elsewhere, portable]
     )
     here = cli("build", "--all", "--json")
     assert (here.code, len(here.json["builds"])) == (0, 3)

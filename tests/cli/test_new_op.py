@@ -1,6 +1,5 @@
 """`opbuild new op`."""
 
-import shutil
 import subprocess
 import sys
 
@@ -19,7 +18,7 @@ def test_a_new_op_passes_its_own_tests(cli, tmp_path, device):
     assert "5 passed" in run_its_tests(tmp_path / "my ops" / "fused_scale", device)
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.usefixtures("nvcc")
 def test_its_cuda_kernel_compiles(cli):
     cli("new", "op", "scaled")
     run = cli("build", "scaled/builders.py:ScaledCudaBuilder", "--arch", "8.0;9.0", "--json")

@@ -4,12 +4,13 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
-EXAMPLE = Path(__file__).parents[2] / "examples/finetune_gpt2.py"
+from tests import ROOT
+
+EXAMPLE = ROOT / "examples/finetune_gpt2.py"
 
 
 def test_the_example_learns_and_writes_a_model_that_transformers_loads(tmp_path):

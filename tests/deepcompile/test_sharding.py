@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from opbuild import deepcompile as dc
-from opbuild.deepcompile.sizes import format_bytes, parse_bytes
 from opbuild.errors import InputError, UnsupportedError
+from opbuild.units import format_bytes, parse_bytes
 from tests.deepcompile.models import (
     CausalLM,
     Net,

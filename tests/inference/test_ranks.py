@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import torch.distributed as dist
 import opbuild
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.models import DiffusersAttention, InferenceConfig, SoftmaxContextOp, WorkspaceOp
+from tests import ROOT
 from tests.inference.helpers import assert_near
 
 
@@ -67,7 +67,7 @@ def test_two_ranks_with_half_the_heads_each_match_one(tmp_path, monkeypatch):
     ranks = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.inference.test_ranks", str(rank), tmp_path / "store"],
-            cwd=Path(__file__).parents[2],
+            cwd=ROOT,
         )
         for rank in range(2)
     ]

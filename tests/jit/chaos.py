@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from opbuild.jit import maintenance
+from opbuild.jit.cache import pruning
 from tests.jit.project import SOURCE, Project
 
 HANG_S = 600
@@ -51,7 +51,7 @@ class Chaos:
         victims[int(pick * len(victims))].kill()
 
     def prune(self):
-        maintenance.prune(self.project.cache, max_size=self.random.choice([0, 100_000]))
+        pruning.prune(self.project.cache, max_size=self.random.choice([0, 100_000]))
         self.counts["prunes"] += 1
 
     def collect(self):
@@ -88,7 +88,7 @@ class Chaos:
         # Nothing that was left behind may block a load, or serve an old value.
         self.edit()
         assert self.project.load() == self.values["header"][-1] + self.values["source"][-1]
-        assert {entry.state for entry in maintenance.list_entries(self.project.cache)} == {"ok"}
+        assert {entry.state for entry in pruning.list_entries(self.project.cache)} == {"ok"}
         return {**self.counts, "compiles": self.project.compiles}
 
 

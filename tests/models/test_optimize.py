@@ -6,7 +6,6 @@ import inspect
 import io
 import runpy
 import weakref
-from pathlib import Path
 
 import diffusers
 import pytest
@@ -17,6 +16,7 @@ from torch.testing import assert_close
 import opbuild
 from opbuild.errors import InputError
 from opbuild.models import GraphedUNet
+from tests import ROOT
 from tests.models import adapters, pipelines
 from tests.models.pipelines import generate, pipeline
 from tests.models.twins import TOLERANCE, Twins, count
@@ -267,7 +267,7 @@ def test_what_is_not_a_pipeline_or_a_model_is_refused(call, x):
 
 def test_the_example_writes_an_image(tmp_path, capsys):
     pipeline().save_pretrained(tmp_path / "model")
-    script = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "text_to_image.py"))
+    script = runpy.run_path(str(ROOT / "examples" / "text_to_image.py"))
     output = tmp_path / "fox.png"
     script["main"]([str(tmp_path / "model"), "a fox", "--steps=3", f"--output={output}"])
     assert Image.open(output).size == (16, 16)

@@ -3,7 +3,8 @@
 import re
 import sys
 
-from tests.package.test_install import ROOT, run
+from tests import ROOT
+from tests.package.test_install import run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

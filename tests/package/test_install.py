@@ -13,10 +13,10 @@ import pytest
 from setuptools import Distribution
 
 import opbuild
-from opbuild.jit.setuptools_build import BuildExtension
+from opbuild.jit.shipping.setuptools_build import BuildExtension
+from tests import ROOT
 from tests.jit.project import SOURCE, script
 
-ROOT = Path(__file__).parents[2]
 SHIPPED = ("opbuild", "ops", "builders", "accelerators", "pyproject.toml", "setup.py", "README.md")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "-q")
 MAIN_JOB = """

@@ -6,10 +6,10 @@ import contextlib
 from typing import Any
 
 from torch import Tensor
-from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from opbuild import _torch
 from opbuild.deepcompile.nodes import op_name, tensor_meta_size
 
 GATHER = "opbuild_dc::gather"
@@ -55,7 +55,7 @@ def add_call(before: Node, op: Any, *args: Any, comm: bool = False) -> Node:
     with graph.inserting_before(before):
         node = graph.call_function(op, args)
     values = map_arg(args, lambda source: source.meta["val"])
-    with detect_fake_mode(values) or contextlib.nullcontext():
+    with _torch.detect_fake_mode(values) or contextlib.nullcontext():
         node.meta["val"] = op(*values)
     node.meta["comm"] = comm
     return node

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opbuild.models.graphs.modes import is_observed
+from opbuild import _torch
 
 # Where the classes that we know are defined. Each library has others of the same names elsewhere.
 _FILES = {
@@ -72,7 +72,7 @@ def runs(module: nn.Module, fused: Callable[..., Any]) -> bool:
 
 def _observed() -> bool:
     """Whether something watches or rewrites the calls that a block would make."""
-    return torch._C._is_any_autocast_enabled() or is_observed()
+    return _torch.any_autocast() or _torch.is_observed()
 
 
 def _needs_gradients(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -12,14 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from opbuild.discovery import get_accelerator, load_op
+from opbuild import _torch
 from opbuild.errors import OpBuildError
 from opbuild.models.fused.forward import stock_name
+from opbuild.plugin.selection import get_accelerator, load_op
 
 if TYPE_CHECKING:
-    from opbuild.accelerator import Accelerator
     from opbuild.ops.attention import Attention
     from opbuild.ops.spatial import SpatialInference
+    from opbuild.plugin.accelerator import Accelerator
 
 _log = logging.getLogger("opbuild.models.fused")
 
@@ -80,7 +81,7 @@ def attend(
         and q.size(-1) <= _MAX_HEAD_SIZE
         and (mask is None or mask.dtype == torch.bool or are_plain(q, mask))
         # Some libraries install their attention by replacing this function.
-        and F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+        and F.scaled_dot_product_attention is _torch.stock_sdpa
     )
     accelerator = _accelerator(q.device) if fits else None
     op = None if accelerator is None else _attention(accelerator, q.device)

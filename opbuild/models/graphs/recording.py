@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from opbuild.accelerator import Accelerator
+from opbuild import _torch
 from opbuild.models.graphs.tree import NotCapturableError, Outline, flatten, rebuild
+from opbuild.plugin.accelerator import Accelerator
 
 # A pool keeps every block that any of its graphs ever needed, so ever larger shapes would grow it
 # without end. It starts afresh when it exceeds twice the largest capture by this many bytes.
@@ -120,7 +121,7 @@ def _narrowed(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+    return [_torch.version_of(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 @contextlib.contextmanager
@@ -218,7 +219,7 @@ class Recording:
             random is not None and random == self._random_state() and written == _versions(weights)
         )
         for tensor, buffer, version in zip(tensors, self._inputs, loaded, strict=True):
-            if buffer._version != version:
+            if _torch.version_of(buffer) != version:
                 tensor.copy_(buffer)
                 self.failure = "it writes to its arguments"
         try:

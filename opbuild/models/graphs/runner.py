@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opbuild.accelerator import Accelerator
-from opbuild.discovery import get_accelerator
+from opbuild import _torch
 from opbuild.errors import InputError
 from opbuild.models.graphs import modes
 from opbuild.models.graphs.recording import Lane, Recording, check_results
 from opbuild.models.graphs.scan import Caller, Scan
 from opbuild.models.graphs.state import Snapshot, State
 from opbuild.models.graphs.tree import NotCapturableError, Outline, flatten, rebuild
+from opbuild.plugin.accelerator import Accelerator
+from opbuild.plugin.selection import get_accelerator
 
 __all__ = ["GraphRunner", "GraphStats"]
 
@@ -176,7 +177,12 @@ class GraphRunner(Caller):
         if accelerator is not known:
             has_graphs = accelerator.supports("graphs") and accelerator.is_available()
             self._accelerator = accelerator, has_graphs
-        if not has_graphs or _thread.recording or modes.is_observed() or accelerator.is_capturing():
+        if (
+            not has_graphs
+            or _thread.recording
+            or _torch.is_observed()
+            or accelerator.is_capturing()
+        ):
             return None
         try:
             outline, tensors = flatten(self._adapt(args, kwargs), "arguments")

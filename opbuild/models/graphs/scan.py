@@ -29,7 +29,8 @@ _LIBRARIES = frozenset(
 )
 # Their objects hold caches and locks that change without changing any result.
 _OPAQUE = (
-    *("opbuild.ops", "opbuild.builder", "opbuild.jit", "opbuild.accelerator"),
+    *("opbuild.ops", "opbuild.builders", "opbuild.authoring", "opbuild.jit", "opbuild.cuda"),
+    *("opbuild.accelerators", "opbuild.plugin.accelerator"),
     *("torch._dynamo", "torch._ops", "torch._library", "torch.distributed"),
     *("opbuild.models.fused.fusion", "triton", "logging", "threading", "typing"),
 )

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from opbuild.discovery import get_accelerator
 from opbuild.errors import InputError
 from opbuild.models.inference.config import (
     InferenceConfig,
@@ -24,6 +23,7 @@ from opbuild.models.inference.parallel import rank_in
 from opbuild.models.inference.projections import device_of
 from opbuild.models.inference.quantize import LEVELS, quantize
 from opbuild.models.inference.stock import read_stock_layer
+from opbuild.plugin.selection import get_accelerator
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opbuild.discovery import get_accelerator, load_op
+from opbuild.plugin.selection import get_accelerator, load_op
 
 
 class _Table:

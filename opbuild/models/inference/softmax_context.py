@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from opbuild.discovery import get_accelerator
 from opbuild.errors import InputError
 from opbuild.models.inference.config import FLOATS, InferenceConfig, divided, require_positive
 from opbuild.models.inference.loaded import op_for
 from opbuild.models.inference.masks import combined, over_scores
 from opbuild.models.inference.projections import ConfiguredOp, Triple, device_of
 from opbuild.models.inference.workspace import Need, WorkspaceOp
+from opbuild.plugin.selection import get_accelerator
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

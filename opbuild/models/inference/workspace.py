@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from opbuild.discovery import get_accelerator
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.models.inference.config import (
     InferenceConfig,
@@ -18,6 +17,7 @@ from opbuild.models.inference.config import (
 )
 from opbuild.models.inference.loaded import op_for
 from opbuild.models.inference.projections import ConfiguredOp
+from opbuild.plugin.selection import get_accelerator
 
 if TYPE_CHECKING:
     from opbuild.ops.workspace import KVCache

@@ -25,7 +25,7 @@ from opbuild.ops.attention.triton.variants import (
 )
 
 if TYPE_CHECKING:
-    from opbuild.jit.triton_launch import CompiledKernel
+    from opbuild.jit.triton.launch import CompiledKernel
 
 OLDEST = 80
 # Tuned variants form offsets within a tile, of at most 256 rows, in 32 bits.

@@ -12,7 +12,7 @@ from opbuild.ops.attention.protocol import Kernel, Problem
 from opbuild.ops.attention.triton.variants import COMBINED_COLUMNS, Variant
 
 if TYPE_CHECKING:
-    from opbuild.jit.triton_launch import CompiledKernel
+    from opbuild.jit.triton.launch import CompiledKernel
 
 
 def programs(problem: Problem, variant: Variant) -> int:

@@ -1,0 +1,1 @@
+"""What an op's author writes against: builders and inline sources."""

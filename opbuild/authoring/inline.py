@@ -1,0 +1,168 @@
+"""Ops from strings, for notebooks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opbuild import settings
+from opbuild.authoring.builder import OpBuilder, StrPath
+from opbuild.errors import InputError
+from opbuild.jit import flags, targets
+from opbuild.jit.cache import key, reader, store, trust
+from opbuild.jit.spec import BuildSpec
+
+__all__ = ["load_inline"]
+
+_LIGHT = re.compile(r"\bopbuild(::|/|;)|\bOPBUILD_")
+_TORCH = re.compile(
+    r"\b(torch|at|c10|py|pybind11)::|\bnamespace\s+(torch|at|c10)\b"
+    r'|[<"](torch|ATen|c10|pybind11)/|\b(TORCH|PYBIND11)_[A-Z]'
+)
+_EXPORTED = re.compile(r"\bOPBUILD_EXPORT(?:_AS|_HOST)?\s*\(\s*(\w+)")
+_NOT_CODE = re.compile(
+    r"""(?P<include>\#\s*include\s*"[^"\n]*")|//[^\n]*|/\*.*?\*/|"(\\.|[^"\\\n])*"|'\\?.'""",
+    re.DOTALL,
+)
+
+
+def load_inline(
+    name: str,
+    cpp_sources: str | Sequence[str] | None = None,
+    cuda_sources: str | Sequence[str] | None = None,
+    functions: str | Sequence[str] | Mapping[str, str] | None = None,
+    *,
+    extra_cflags: Sequence[str] | None = None,
+    extra_cuda_cflags: Sequence[str] | None = None,
+    extra_ldflags: Sequence[str] | None = None,
+    extra_include_paths: Sequence[StrPath] | None = None,
+    links_torch: bool | None = None,
+    verbose: bool = False,
+) -> Any:
+    """Build and load an op from source text. The same text is compiled once, ever.
+
+    `functions` are exported for you. Text that uses torch's C++ API gets torch's headers and
+    pybind11, as in `torch.utils.cpp_extension.load_inline`; other text gets the light binding.
+    `links_torch` overrides that guess.
+    """
+    cpp = "\n".join(_listed("cpp_sources", cpp_sources, alone=True))
+    cuda = "\n".join(_listed("cuda_sources", cuda_sources, alone=True))
+    if not cpp and not cuda:
+        raise InputError(f"{name!r} has no source text. Pass cpp_sources or cuda_sources.")
+    if not name or not isinstance(name, str):
+        raise InputError(f"The op's name is {name!r}. Pass a string that is not empty.")
+    names = list(dict.fromkeys(_listed("functions", functions, alone=True)))
+    for function in names:
+        if not function.isidentifier():
+            raise InputError(f"{function!r} is not a function's name. List names in `functions`.")
+    code = _code(f"{cpp}\n{cuda}")
+    if links_torch is None:
+        links_torch = bool(_TORCH.search(code)) and not _LIGHT.search(code)
+    if links_torch:
+        docs = functions if isinstance(functions, Mapping) else {}
+        files = _torch_files(cpp, cuda, {function: docs.get(function, "") for function in names})
+    else:
+        files = _light_files(cpp, cuda, [n for n in names if n not in _EXPORTED.findall(code)])
+    here = Path.cwd()
+    nvcc_args = flags.anchored(_listed("extra_cuda_cflags", extra_cuda_cflags), here)
+    # Both our parallel_for and torch's run on one thread without it.
+    threads = ["-fopenmp"] if "parallel_for" in _code(cpp) else []
+    spec = BuildSpec(
+        name=name,
+        sources=_write(files),
+        include_paths=tuple(here / p for p in _listed("extra_include_paths", extra_include_paths)),
+        cxx_args=flags.anchored([*threads, *_listed("extra_cflags", extra_cflags)], here),
+        nvcc_args=nvcc_args,
+        ldflags=flags.anchored([*threads, *_listed("extra_ldflags", extra_ldflags)], here),
+        cuda_archs=(targets.named_in(nvcc_args) or targets.default_archs()) if cuda else (),
+        links_torch=links_torch,
+    )
+    return _Described(spec).load(verbose)
+
+
+class _Described(OpBuilder):
+    def __init__(self, spec: BuildSpec) -> None:
+        super().__init__(spec.name)
+        self._spec = spec
+
+    def spec(self, **variant: int | str) -> BuildSpec:
+        return self._spec
+
+
+def _listed(argument: str, value: Any, alone: bool = False) -> list[str]:
+    """An argument's strings. `alone`: it is text, and one string may stand for a list."""
+    if isinstance(value, str) and alone:
+        return [value]
+    with contextlib.suppress(TypeError):
+        items = [item if alone else os.fspath(item) for item in value or ()]
+        if not isinstance(value, str) and all(isinstance(item, str) for item in items):
+            return items
+    wanted = "a string or a list of strings" if alone else "a list of strings"
+    raise InputError(f"{argument} is {value!r}. Pass {wanted}.")
+
+
+def _code(text: str) -> str:
+    """The text without its comments and strings, which may mention anything."""
+    return _NOT_CODE.sub(lambda match: match["include"] or " ", text)
+
+
+def _file(argument: str, headers: Sequence[str], text: str, ending: str = "") -> str:
+    includes = "".join(f"#include <{header}>\n" for header in headers)
+    # So that an error gives the line in the user's string.
+    return f'{includes}#line 1 "{argument}"\n{text}\n{ending}'
+
+
+def _light_files(cpp: str, cuda: str, names: Sequence[str]) -> dict[str, str]:
+    code = _code(cpp)
+    in_cuda = [n for n in names if not cpp or (cuda and re.search(rf"\b{n}\s*\(", code) is None)]
+    exports = {
+        on_gpu: "".join(f"OPBUILD_EXPORT({n});\n" for n in names if (n in in_cuda) == on_gpu)
+        for on_gpu in (False, True)
+    }
+    files = {}
+    if cpp:
+        headers = ["opbuild/parallel.h" if "parallel_for" in code else "opbuild/op.h"]
+        files["inline.cpp"] = _file("cpp_sources", headers, cpp, exports[False])
+    if cuda:
+        files["inline.cu"] = _file("cuda_sources", ["opbuild/op.h"], cuda, exports[True])
+    return files
+
+
+def _torch_files(cpp: str, cuda: str, names: Mapping[str, str]) -> dict[str, str]:
+    binds = ""
+    for name, doc in names.items():
+        literal = "".join(f"\\{byte:03o}" for byte in str(doc).encode())
+        binds += f'  m.def("{name}", torch::wrap_pybind_function({name}), "{literal}");\n'
+    module = f"PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{\n{binds}}}\n" if names else ""
+    files = {}
+    if cpp:
+        files["inline.cpp"] = _file("cpp_sources", ["torch/extension.h"], cpp, module)
+    if cuda:
+        headers = ["torch/types.h" if cpp else "torch/extension.h", "cuda.h", "cuda_runtime.h"]
+        files["inline.cu"] = _file("cuda_sources", headers, cuda, "" if cpp else module)
+    return files
+
+
+def _write(files: Mapping[str, str]) -> tuple[Path, ...]:
+    """Keep the text in the cache, under its digest. A bundle may have it already."""
+    root, digest = settings.cache_dir(), key.digest(files)
+    contents = {name: text.encode(errors="replace") for name, text in files.items()}
+    for place in (root, *settings.prebuilt_dirs()):
+        folder = place / "sources" / digest
+        with contextlib.suppress(OSError):
+            if all((folder / name).read_bytes() == data for name, data in contents.items()):
+                trust.require_trusted(place, [folder.parent, folder])
+                break
+    else:
+        store.prepare(root)
+        with store.writing(root):
+            folder = store.make_dir(root, root / "sources" / digest)
+            for name, data in contents.items():
+                store.write_file(root, folder / name, data)
+    if folder.is_relative_to(root):
+        reader.mark_used(folder)
+    return tuple(folder / name for name in files)

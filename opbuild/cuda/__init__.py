@@ -1,0 +1,1 @@
+"""NVIDIA's driver, reached without torch and without a toolkit."""

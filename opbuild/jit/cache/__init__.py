@@ -1,0 +1,1 @@
+"""The cache and bundle format: keys, lookup, publishing, trust, locks and pruning."""

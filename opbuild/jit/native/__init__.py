@@ -1,0 +1,1 @@
+"""The C++ and CUDA compiler: the host compiler, nvcc and ninja."""

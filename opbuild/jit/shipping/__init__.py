@@ -1,0 +1,1 @@
+"""Building ahead of time: bundles, wheels and setuptools."""

@@ -1,0 +1,1 @@
+"""Triton as a compiler, and the launch of its kernels without it."""

@@ -1,0 +1,1 @@
+"""The accelerator interface, and how accelerators and their builders are found."""

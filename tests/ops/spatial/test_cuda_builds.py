@@ -1,0 +1,27 @@
+"""The CUDA sources compile without a GPU."""
+
+import pytest
+import torch
+
+from opbuild.builders.cuda.spatial_inference import SpatialInferenceBuilder
+from opbuild.ops.spatial.native import VARIANTS
+
+
+@pytest.mark.usefixtures("nvcc")
+@pytest.mark.parametrize(("arch", "dtype"), [("8.0", torch.bfloat16), ("9.0", torch.float32)])
+def test_the_kernels_for_every_gpu_compile(arch, dtype, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch)
+    library = SpatialInferenceBuilder().kernels(**VARIANTS[dtype])
+    assert callable(library.group_norm)
+
+
+@pytest.mark.usefixtures("nvcc")
+def test_the_hopper_products_compile_and_every_tile_links(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    (products,) = SpatialInferenceBuilder().parts()
+    assert callable(products.kernels(**VARIANTS[torch.float16]).product)
+
+
+def test_a_bundle_for_other_gpus_leaves_the_hopper_products_out(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;8.9")
+    assert SpatialInferenceBuilder().parts() == []
