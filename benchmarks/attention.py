@@ -11,9 +11,9 @@ CUDA-graph replay. The floor is the larger of FLOPs and bytes over the card's ce
 import argparse
 import math
 import statistics
-import time
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import opbuild
+
+if __package__:
+    from .timing import device_us, host_seconds, take_turns
+else:
+    from timing import device_us, host_seconds, take_turns
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 BACKENDS = {
@@ -145,34 +150,6 @@ def sdpa(q, k, v, mask=None, causal=False):
     return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
 
 
-def time_us(call, milliseconds=20.0):
-    """Median device time of a call, from five replays of a graph, taking about this long in all."""
-
-    def replay_us(count, replays):
-        graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            call()
-            graph.capture_begin()
-            for _ in range(count):
-                call()
-            graph.capture_end()
-        torch.cuda.synchronize()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-        graph.replay()
-        for event in events[:-1]:
-            event.record()
-            graph.replay()
-        events[-1].record()
-        torch.cuda.synchronize()
-        spans = [events[i].elapsed_time(events[i + 1]) for i in range(replays)]
-        return statistics.median(spans) * 1000 / count
-
-    count = milliseconds * 1000 / 5 / replay_us(2, 1)
-    return replay_us(max(1, min(200, int(count))), 5)
-
-
 def usable_backends(*arguments):
     """The back ends of SDPA that take these arguments. It also warms them up."""
     usable = []
@@ -187,7 +164,7 @@ def usable_backends(*arguments):
     return usable
 
 
-def best_sdpa_us(*arguments, timer=time_us):
+def best_sdpa_us(*arguments, timer=device_us):
     """The time and the name of SDPA's fastest back end."""
     times = []
     for name in usable_backends(*arguments):
@@ -218,7 +195,7 @@ def floor_us(shape, dtype=torch.float16, tflops=TFLOPS, terabytes=TERABYTES):
     return max(flops / tflops, size / terabytes) / 1e6
 
 
-def measure(op, shape, dtype=torch.float16, timer=time_us, ceilings=(TFLOPS, TERABYTES)):
+def measure(op, shape, dtype=torch.float16, timer=device_us, ceilings=(TFLOPS, TERABYTES)):
     arguments = inputs(shape, dtype)
     error = relative_error(op.attention(*arguments), *arguments)
     peer_us, peer = best_sdpa_us(*arguments, timer=timer)
@@ -233,15 +210,8 @@ def measure(op, shape, dtype=torch.float16, timer=time_us, ceilings=(TFLOPS, TER
 def host_us(op, shape=SHAPES[11], dtype=torch.float16):
     """Host time of an eager call, ours and SDPA's with its own choice of back end."""
     q, k, v, _, _ = inputs(shape, dtype)
-    batches = {op.attention: [], scaled_dot_product_attention: []}
-    for _ in range(15):
-        for call, times in batches.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(200):
-                call(q, k, v)
-            times.append((time.perf_counter() - start) * 1e6 / 200)
-    return tuple(statistics.median(times) for times in batches.values())
+    calls = [partial(call, q, k, v) for call in (op.attention, scaled_dot_product_attention)]
+    return tuple(1e6 * statistics.median(t) for t in take_turns(calls, 15, watch=host_seconds))
 
 
 def table(results):
@@ -260,6 +230,10 @@ def table(results):
     lines.append(
         f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}×, lowest {min(ratios):.2f}×."
     )
+    # SDPA's fast back ends refuse the VAE's head size, which flatters the mean.
+    others = [r.ratio for r in results if not r.shape.use.startswith("VAE")]
+    if 0 < len(others) < len(ratios):
+        lines.append(f"Without the VAE shapes, {statistics.geometric_mean(others):.2f}×.")
     return "\n".join(lines)
 
 

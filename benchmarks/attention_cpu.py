@@ -6,27 +6,27 @@ python benchmarks/attention_cpu.py [--dtype float32] [--threads N] [--only speed
 from __future__ import annotations
 
 import argparse
-import math
 import multiprocessing
 import re
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
 import torch
 from rich.console import Console
 from rich.table import Table
-from torch.nn.functional import scaled_dot_product_attention
 
 import opbuild
 from opbuild.accelerators.cpu import CpuAccelerator
 
 if __package__:
-    from .attention import SHAPES
+    from .attention import SHAPES, sdpa
+    from .timing import take_turns
 else:
-    from attention import SHAPES
+    from attention import SHAPES, sdpa
+    from timing import take_turns
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,6 @@ def load_ours() -> Callable[..., torch.Tensor]:
     return opbuild.load_op("attention").attention
 
 
-def sdpa(q, k, v, mask=None, causal=False):
-    grouped = q.size(1) != k.size(1)
-    return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
-
-
 def arguments(shape: Shape, dtype: torch.dtype) -> tuple:
     """Tensors as a model has them: [B, S, H, D] from a projection, [B, H, S, D] from a KV cache."""
     torch.manual_seed(0)
@@ -85,21 +80,6 @@ def arguments(shape: Shape, dtype: torch.dtype) -> tuple:
     return tensor(shape.heads, shape.q_len), k, v, mask, shape.causal
 
 
-def best_times(
-    calls: Sequence[Callable], args: tuple, seconds: float, clock=time.perf_counter
-) -> list[float]:
-    """Each call's shortest time. They take turns, so that a busy moment costs them alike."""
-    best = [math.inf] * len(calls)
-    end, turns = time.perf_counter() + seconds, 0
-    while turns < 2 or time.perf_counter() < end:
-        turns += 1
-        for i, call in enumerate(calls):
-            start = clock()
-            call(*args)
-            best[i] = min(best[i], clock() - start)
-    return best
-
-
 def errors(calls: Sequence[Callable], args: tuple) -> list[float]:
     """Each call's relative error against float64, over the first 256 queries."""
     q, k, v, mask, causal = args
@@ -114,7 +94,7 @@ def speed_table(title: str, shapes: Sequence[Shape], dtype: torch.dtype, seconds
     for shape in shapes:
         args = arguments(shape, dtype)
         their_error, our_error = errors(calls, args)
-        theirs, ours = best_times(calls, args, seconds)
+        theirs, ours = map(min, take_turns([partial(c, *args) for c in calls], 2, seconds))
         ratios.append(theirs / ours)
         figures = f"{theirs * 1e3:.2f} {ours * 1e3:.2f} {ratios[-1]:.2f}×".split()
         table.add_row(shape.use, str(shape), *figures, f"{our_error / their_error:.2f}")

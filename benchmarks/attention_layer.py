@@ -12,13 +12,18 @@ best round.
 import argparse
 import copy
 import statistics
-import time
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 import opbuild
 from opbuild.models import DiffusersAttention, InferenceConfig, SoftmaxContextOp, WorkspaceOp
+
+if __package__:
+    from .timing import graphed, stopwatch, take_turns
+else:
+    from timing import graphed, stopwatch, take_turns
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 PROMPT_TOKENS = 77
@@ -61,40 +66,13 @@ def build(shape, dtype, device):
     return layer.to(dtype).requires_grad_(False).eval(), (x, text)
 
 
-def graphed(call, count):
-    """The replay of a graph of `count` calls."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        call()
-        graph.capture_begin()
-        for _ in range(count):
-            call()
-        graph.capture_end()
-    torch.cuda.synchronize()
-    return graph.replay
-
-
 def race(calls, rounds=5):
     """Microseconds for one call of each: eager, then under graph replay where there are graphs."""
-    accelerator = opbuild.get_accelerator()
-    graphs = accelerator.supports("graphs")
+    graphs = opbuild.get_accelerator().supports("graphs")
     count = 40 if graphs else 1
-
-    def best(runs, repeats):
-        times = [[] for _ in runs]
-        for _ in range(rounds):
-            for run, spans in zip(runs, times, strict=True):
-                accelerator.synchronize()
-                start = time.perf_counter()
-                for _ in range(repeats):
-                    run()
-                accelerator.synchronize()
-                spans.append((time.perf_counter() - start) * 1e6 / count)
-        return [min(spans) for spans in times]
-
-    eager = best(calls, count)
-    return eager, best([graphed(call, count) for call in calls], 1) if graphs else None
+    eager = take_turns(calls, rounds, watch=partial(stopwatch, repeats=count))
+    replayed = take_turns([graphed(call, count) for call in calls], rounds) if graphs else []
+    return [1e6 * min(times) for times in eager], [1e6 * min(times) / count for times in replayed]
 
 
 @torch.no_grad()

@@ -6,12 +6,16 @@ All sides get channels-last inputs. GPU times are of CUDA-graph replays, with cu
 """
 
 import argparse
-import time
 
 import torch
 import torch.nn.functional as F
 
 import opbuild
+
+if __package__:
+    from .timing import device_us, take_turns
+else:
+    from timing import device_us, take_turns
 
 
 def cases(op, device, dtype):
@@ -75,16 +79,7 @@ def cases(op, device, dtype):
 
 
 def microseconds(call, device):
-    if device == "cuda":
-        from triton.testing import do_bench_cudagraph
-
-        return 1e3 * do_bench_cudagraph(call, rep=2, return_mode="median")
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1e6 * min(times)
+    return device_us(call) if device == "cuda" else 1e6 * min(take_turns([call])[0])
 
 
 @torch.no_grad()
