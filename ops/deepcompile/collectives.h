@@ -40,7 +40,7 @@ inline void wait(const Model& model, const Tensor& output) {
 
 // A fused collective carries one dtype. Groups keep the order of `params`.
 inline std::vector<std::vector<Param*>> split_by(const std::vector<Param*>& params,
-                                                 at::ScalarType Param::*dtype) {
+                                                 at::ScalarType Param::* dtype) {
   std::vector<std::vector<Param*>> groups;
   for (Param* param : params) {
     auto same = std::find_if(groups.begin(), groups.end(),

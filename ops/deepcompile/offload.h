@@ -38,8 +38,8 @@ inline Tensor file_backed(int64_t numel, at::ScalarType dtype) {
   }
   DC_CHECK(!error, "Cannot offload ", bytes, " bytes to ", folder, ": ", std::strerror(error),
            ". Point TMPDIR at a folder with room, or raise memory_budget.");
-  return at::from_blob(data, {numel}, [bytes](void* start) { munmap(start, bytes); },
-                       at::TensorOptions(dtype));
+  return at::from_blob(
+      data, {numel}, [bytes](void* start) { munmap(start, bytes); }, at::TensorOptions(dtype));
 }
 
 // Flat room outside the device for the elements of `like`.

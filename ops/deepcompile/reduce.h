@@ -16,10 +16,8 @@ inline void finish_reductions(Model& model) {
   for (Reduction& reduction : reductions) wait(model, reduction.received);
   for (Reduction& reduction : reductions) {
     Tensor& grad = reduction.param->shard.mutable_grad();
-    if (grad.defined())
-      grad.add_(reduction.received, share);
-    else
-      grad = model.world == 1 ? reduction.received : reduction.received.mul_(share);
+    if (grad.defined()) grad.add_(reduction.received, share);
+    else grad = model.world == 1 ? reduction.received : reduction.received.mul_(share);
   }
 }
 

@@ -88,7 +88,7 @@ void set_persistent(at::TensorList shards, bool persistent) {
   }
 }
 
-template <bool Param::*flag>
+template <bool Param::* flag>
 void set_flag(at::TensorList shards, bool value) {
   for (const Tensor& shard : shards) registry().param(shard).*flag = value;
 }
@@ -166,8 +166,14 @@ std::vector<int64_t> counters(int64_t id) {
     grads += bytes(param->shard.grad());
   }
   const Counters& moved = *model.counters;
-  return {moved.gathers,         moved.gathered_bytes, moved.reductions, moved.reduced_bytes,
-          moved.offloaded_bytes, moved.reloaded_bytes, weights,          staged,
+  return {moved.gathers,
+          moved.gathered_bytes,
+          moved.reductions,
+          moved.reduced_bytes,
+          moved.offloaded_bytes,
+          moved.reloaded_bytes,
+          weights,
+          staged,
           grads};
 }
 
@@ -187,16 +193,19 @@ void def_graph_op(torch::Library& library, const std::string& schema, Function* 
 
 // A fragment, because a second owner of the namespace would abort the process while loading.
 TORCH_LIBRARY_FRAGMENT(dc, m) {
-  def_graph_op(m, "prefetch_params_fused(Tensor[] shards, bool early=False, Tensor? after=None)"
-                  " -> Tensor",
+  def_graph_op(m,
+               "prefetch_params_fused(Tensor[] shards, bool early=False, Tensor? after=None)"
+               " -> Tensor",
                prefetch_params_fused);
-  def_graph_op(m, "allgather_param(Tensor shard, int[] shape, ScalarType dtype, Tensor? after=None)"
-                  " -> Tensor",
+  def_graph_op(m,
+               "allgather_param(Tensor shard, int[] shape, ScalarType dtype, Tensor? after=None)"
+               " -> Tensor",
                allgather_param);
   def_graph_op(m, "wait_allgather(Tensor(a) weight, Tensor shard) -> Tensor(a)", wait_allgather);
   def_graph_op(m, "release_param(Tensor weight, Tensor shard) -> ()", release_param);
-  def_graph_op(m, "reduce_grad(Tensor grad, Tensor shard, bool last=True, Tensor? after=None)"
-                  " -> Tensor",
+  def_graph_op(m,
+               "reduce_grad(Tensor grad, Tensor shard, bool last=True, Tensor? after=None)"
+               " -> Tensor",
                reduce_grad);
   def_graph_op(m, "offload_tensor(Tensor tensor, int index=0, Tensor? after=None) -> Tensor",
                offload_tensor, at::Tag::needs_exact_strides);

@@ -81,10 +81,11 @@ inline Rotation plan_rotation(const Tensor& qkv, const Tensor& query, const Tens
 }
 
 inline void check_dequantize(const Tensor& weight, const Tensor& absmax, const Tensor& out) {
-  OPBUILD_CHECK(weight.dim() == 2 && (weight.stride(1) == 1 || weight.size(1) < 2) &&
-                    absmax.is_contiguous() && absmax.numel() == weight.size(1) &&
-                    out.is_contiguous() && out.numel() == weight.numel(),
-                "the weight must be [in, out] with dense rows, and absmax and the result match it.");
+  OPBUILD_CHECK(
+      weight.dim() == 2 && (weight.stride(1) == 1 || weight.size(1) < 2) &&
+          absmax.is_contiguous() && absmax.numel() == weight.size(1) && out.is_contiguous() &&
+          out.numel() == weight.numel(),
+      "the weight must be [in, out] with dense rows, and absmax and the result match it.");
 }
 
 // Calls body with a value of the tensor's element type.

@@ -70,7 +70,7 @@ inline Copy copy_between(const Tensor& from, const Tensor& to, int64_t plane = 0
                     from.element_size() == to.element_size(),
                 "the source must be [batch, heads, tokens, size], and match its destination.");
   const int64_t item = from.element_size();
-  return {rows_of(from), rows_of(to, plane), from.size(0),       from.size(1),
+  return {rows_of(from), rows_of(to, plane),  from.size(0),      from.size(1),
           from.size(2),  from.size(3) * item, to.size(-1) * item};
 }
 

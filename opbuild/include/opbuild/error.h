@@ -28,18 +28,18 @@ class Error : public std::exception {
 }  // namespace opbuild
 
 // Raises InputError with a printf-style message unless the condition holds.
-#define OPBUILD_CHECK(condition, ...)                                     \
-  do {                                                                    \
+#define OPBUILD_CHECK(condition, ...)                                    \
+  do {                                                                   \
     if (!(condition)) throw ::opbuild::Error("InputError", __VA_ARGS__); \
   } while (0)
 
 // Raises KernelError unless a CUDA runtime call succeeds. It also clears the error, which the
 // next launch check would otherwise report again.
-#define OPBUILD_CUDA_CHECK(...)                                                                 \
-  do {                                                                                          \
-    if (const cudaError_t opbuild_status = (__VA_ARGS__)) {                                     \
-      cudaGetLastError();                                                                       \
+#define OPBUILD_CUDA_CHECK(...)                                                                  \
+  do {                                                                                           \
+    if (const cudaError_t opbuild_status = (__VA_ARGS__)) {                                      \
+      cudaGetLastError();                                                                        \
       throw ::opbuild::Error("KernelError", "%s (%s) in %s", cudaGetErrorString(opbuild_status), \
-                             cudaGetErrorName(opbuild_status), #__VA_ARGS__);                   \
-    }                                                                                           \
+                             cudaGetErrorName(opbuild_status), #__VA_ARGS__);                    \
+    }                                                                                            \
   } while (0)

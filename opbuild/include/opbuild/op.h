@@ -53,9 +53,9 @@ Stream current_stream();
   [[maybe_unused]] static const auto OPBUILD_JOIN(opbuild_export_, name) = &__VA_ARGS__
 #else
 #include "detail/module.h"
-#define OPBUILD_EXPORT_ON(device, name, ...)                                                 \
-  static ::opbuild::detail::Export OPBUILD_JOIN(opbuild_export_, name)(                      \
-      #name, [](PyObject*, PyObject* const* opbuild_args, Py_ssize_t opbuild_n) {            \
+#define OPBUILD_EXPORT_ON(device, name, ...)                                                  \
+  static ::opbuild::detail::Export OPBUILD_JOIN(opbuild_export_, name)(                       \
+      #name, [](PyObject*, PyObject* const* opbuild_args, Py_ssize_t opbuild_n) {             \
         return ::opbuild::detail::call(#name, device, &__VA_ARGS__, opbuild_args, opbuild_n); \
       })
 #endif

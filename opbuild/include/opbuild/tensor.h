@@ -17,7 +17,17 @@ struct Half;
 struct BFloat16;
 
 enum class DType {
-  Bool, UInt8, Int8, Int16, Int32, Int64, Float16, BFloat16, Float32, Float64, Other
+  Bool,
+  UInt8,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  Float16,
+  BFloat16,
+  Float32,
+  Float64,
+  Other
 };
 
 inline const char* dtype_name(DType dtype) {
@@ -103,7 +113,8 @@ class Tensor {
  private:
   int checked(int axis) const {
     OPBUILD_CHECK(axis >= -raw_.ndim && axis < raw_.ndim,
-                  "argument %d has %d dimensions, too few for axis %d.", position_, raw_.ndim, axis);
+                  "argument %d has %d dimensions, too few for axis %d.", position_, raw_.ndim,
+                  axis);
     return axis < 0 ? axis + raw_.ndim : axis;
   }
 

@@ -55,8 +55,7 @@ __attribute__((noinline)) void dot(const float* queries, Block<T> keys, int key_
         }
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int j = 0; j < kKeys; ++j)
-          products[r][i + j] = sums[r][j];
+        UNROLL for (int j = 0; j < kKeys; ++j) products[r][i + j] = sums[r][j];
       }
     }
     for (int r = 0; r < Rows; ++r) store(scores + r * kDecodeBlock + first, sum_each(products[r]));

@@ -53,11 +53,9 @@ __attribute__((noinline)) void soften(float* scores, int key_count, float* peak,
   constexpr int kWidth = Vectors * kLanes;
   float* const end = scores + key_count * kWidth;
   Vec offset[Vectors], sum[Vectors] = {};
-  UNROLL for (int c = 0; c < Vectors; ++c)
-    offset[c] = load(peak + c * kLanes);
+  UNROLL for (int c = 0; c < Vectors; ++c) offset[c] = load(peak + c * kLanes);
   for (const float* line = scores; line != end; line += kWidth) {
-    UNROLL for (int c = 0; c < Vectors; ++c)
-      offset[c] = larger(load(line + c * kLanes), offset[c]);
+    UNROLL for (int c = 0; c < Vectors; ++c) offset[c] = larger(load(line + c * kLanes), offset[c]);
   }
   UNROLL for (int c = 0; c < Vectors; ++c) {
     const Vec before = load(peak + c * kLanes);
@@ -95,12 +93,10 @@ void pack_columns(const Row* rows, int width, const char* Row::* field, int64_t 
           const T* row = reinterpret_cast<const T*>(rows[r + i].*field);
           few[i] = gather(row + (first + e) * step, step, length - e);
         }
-        UNROLL for (int i = 0; i < kLanes; ++i)
-          x[i] = few[i];
+        UNROLL for (int i = 0; i < kLanes; ++i) x[i] = few[i];
       }
       transpose(x);
-      UNROLL for (int i = 0; i < kLanes; ++i)
-        store(to + (e + i) * width + r, x[i] * factor);
+      UNROLL for (int i = 0; i < kLanes; ++i) store(to + (e + i) * width + r, x[i] * factor);
     }
   }
 }
@@ -113,17 +109,15 @@ void unpack_columns(const float* sums, const float* total, int width, int length
     const Vec factor = normaliser(load(total + r));
     for (int e = 0; e < length; e += kLanes) {
       Vec x[kLanes];
-      UNROLL for (int i = 0; i < kLanes; ++i)
-        x[i] = load(sums + (e + i) * width + r) * factor;
+      UNROLL for (int i = 0; i < kLanes; ++i) x[i] = load(sums + (e + i) * width + r) * factor;
       transpose(x);
       if (r + kLanes <= row_count && e + kLanes <= length) {
         UNROLL for (int i = 0; i < kLanes; ++i)
-          store(reinterpret_cast<T*>(rows[r + i].out) + e, x[i]);
+            store(reinterpret_cast<T*>(rows[r + i].out) + e, x[i]);
         continue;
       }
       Vec few[kLanes];
-      UNROLL for (int i = 0; i < kLanes; ++i)
-        few[i] = x[i];
+      UNROLL for (int i = 0; i < kLanes; ++i) few[i] = x[i];
       for (int i = 0; i < std::min(kLanes, row_count - r); ++i) {
         store_part(reinterpret_cast<T*>(rows[r + i].out), e, length, few[i]);
       }

@@ -112,8 +112,7 @@ inline void pack_rows(const View& view, const char* first_row, int rows, int len
       int e = 0;
       for (; step == 1 && e + 16 <= length; e += 16, slab += slab_step) {
         __builtin_prefetch(reinterpret_cast<const char*>(row + e) + 8 * position);
-        UNROLL for (int i = 0; i < 16; i += kLanes)
-          store(slab + i, load(row + e + i));
+        UNROLL for (int i = 0; i < 16; i += kLanes) store(slab + i, load(row + e + i));
       }
       for (; e < length; e += kLanes) {
         store(to + j * row_step + e / 16 * slab_step + e % 16, load_part(row, step, e, length));
@@ -128,17 +127,15 @@ template <int Rows, int Columns, class T>
 INLINE void multiply(const float* a, int64_t a_row, int64_t a_step, const T* b, int64_t b_step,
                      int depth, Vec (&sums)[Rows][Columns]) {
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int c = 0; c < Columns; ++c)
-      sums[r][c] = Vec{};
+    UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] = Vec{};
   }
   do {
     Vec line[Columns];
-    UNROLL for (int c = 0; c < Columns; ++c)
-      line[c] = load(b + c * kLanes);
+    UNROLL for (int c = 0; c < Columns; ++c) line[c] = load(b + c * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec factor = splat(a[r * a_row]);
-      UNROLL for (int c = 0; c < Columns; ++c)
-        sums[r][c] = multiply_add(factor, line[c], sums[r][c]);
+      UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] =
+          multiply_add(factor, line[c], sums[r][c]);
     }
     a += a_step, b += b_step;
   } while (--depth);

@@ -123,11 +123,9 @@ class TileProducts {
 
   __attribute__((noinline)) static void transpose_in_place(float* square, int step) {
     Vec x[16];
-    UNROLL for (int i = 0; i < 16; ++i)
-      x[i] = load(square + i * step);
+    UNROLL for (int i = 0; i < 16; ++i) x[i] = load(square + i * step);
     transpose(x);
-    UNROLL for (int i = 0; i < 16; ++i)
-      store(square + i * step, x[i]);
+    UNROLL for (int i = 0; i < 16; ++i) store(square + i * step, x[i]);
   }
 
   template <int Vectors>

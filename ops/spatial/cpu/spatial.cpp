@@ -44,8 +44,7 @@ struct Sums {
 
 // Adds each channel's sums over some pixels to its group's. They are taken around the first pixel,
 // so a large mean costs no precision.
-void add_sums(const Part& part, int64_t pixel, int64_t pixels, const float* offsets, int64_t group_size,
-              Sums* groups) {
+void add_sums(const Part& part, int64_t pixel, int64_t pixels, const float* offsets, int64_t group_size, Sums* groups) {
   std::vector<float> scratch(2 * part.width);
   float *const sums = scratch.data(), *const squares = sums + part.width;
   const Element* const first = part.data + pixel * part.width;
@@ -120,8 +119,8 @@ void group_norm(Tensor head, MaybeTensor tail, MaybeTensor weight, MaybeTensor b
 }
 
 // With a residual, `sum` receives x + residual and `out` its norm.
-void layer_norm(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias,
-                std::optional<MutableTensor> sum, MutableTensor out, double eps) {
+void layer_norm(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias, std::optional<MutableTensor> sum,
+                MutableTensor out, double eps) {
   const int64_t width = x.size(-1);
   const Element *inputs = elements(x), *residuals = elements(residual);
   const Element *weights = elements(weight), *biases = elements(bias);

@@ -27,9 +27,7 @@ struct alignas(V * sizeof(Element)) Pack {
   std::conditional_t<kPaired, uint32_t, Element> items[kPaired ? V / 2 : V];
 
   __device__ static Pack load(const Element* from) { return *reinterpret_cast<const Pack*>(from); }
-  __device__ static Pack load_or_zero(const Element* from, int64_t at) {
-    return from ? load(from + at) : Pack{};
-  }
+  __device__ static Pack load_or_zero(const Element* from, int64_t at) { return from ? load(from + at) : Pack{}; }
   __device__ void store(Element* to) const { *reinterpret_cast<Pack*>(to) = *this; }
 
   __device__ float operator[](int i) const {

@@ -72,7 +72,8 @@ __device__ float2 cluster_sum(const float2* mine, int blocks, bool wanted) {
   // Only shared memory is published, which spares a fence across the whole GPU.
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;"
-      "barrier.cluster.wait;" ::: "memory");
+      "barrier.cluster.wait;" ::
+          : "memory");
 #else
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 #endif
@@ -270,14 +271,13 @@ using namespace spatial;
 int max_cluster(opbuild::Tensor) { return has_hopper_code<group_norm_kernel<kWide, Pass::kWhole>>() ? 8 : 1; }
 
 // Images are [N, C, H, W] over channels-last memory. `partial_sums` asks for two passes.
-void group_norm(opbuild::Tensor head, MaybeTensor tail, MaybeTensor weight, MaybeTensor bias,
-                MaybeTensor input_bias, MaybeTensor shift, opbuild::MutableTensor out, int groups,
-                double eps, bool silu, bool wide, int slab_groups, int chunks,
-                std::optional<opbuild::MutableTensor> partial_sums) {
+void group_norm(opbuild::Tensor head, MaybeTensor tail, MaybeTensor weight, MaybeTensor bias, MaybeTensor input_bias,
+                MaybeTensor shift, opbuild::MutableTensor out, int groups, double eps, bool silu, bool wide,
+                int slab_groups, int chunks, std::optional<opbuild::MutableTensor> partial_sums) {
   const int64_t pixels = out.size(2) * out.size(3);
   OPBUILD_CHECK(pixels < (1 << 30), "an image of %lld pixels is too large", (long long)pixels);
-  Norm p = {elements(head), elements(tail), elements(weight), elements(bias), elements(input_bias),
-            elements(shift), elements(out)};
+  Norm p = {elements(head),       elements(tail),  elements(weight), elements(bias),
+            elements(input_bias), elements(shift), elements(out)};
   p.partial_sums = partial_sums ? reinterpret_cast<float2*>(partial_sums->data<float>()) : nullptr;
   p.shift_stride = shift && shift->size(0) > 1 ? shift->stride(0) : 0;
   p.pixels = pixels;

@@ -14,8 +14,6 @@ __device__ inline void await_inputs() {
 }
 
 // Safe before await_inputs(): L2 is coherent, so a later write to the line is still seen.
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
+__device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 }  // namespace spatial

@@ -105,8 +105,8 @@ void timestep_embedding(opbuild::Tensor timesteps, opbuild::MutableTensor out, b
                         double scale) {
   const int half = out.size(1) / 2;
   const float per_step = 1.f / static_cast<float>(half - shift);
-  const Waves waves = {timesteps.data<float>(), timesteps.stride(0), out.data<float>(),
-                       cos_first, per_step, float(scale)};
+  const Waves waves = {
+      timesteps.data<float>(), timesteps.stride(0), out.data<float>(), cos_first, per_step, float(scale)};
   over_packs<1>(waves, out.numel() / 2, half);
 }
 

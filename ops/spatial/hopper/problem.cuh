@@ -36,7 +36,7 @@ struct Product {
   const Element *residual, *shortcut_bias;
   Element* out;
   float* partial_sums;  // [split, pixel, output]
-  int ends[kLayers];  // The output at which each layer ends.
+  int ends[kLayers];    // The output at which each layer ends.
   const Element* biases[kLayers];
 };
 

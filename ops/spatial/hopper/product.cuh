@@ -246,9 +246,8 @@ struct Sums {
       store<kBands>(p.out, g, output, [&](int i, int band, int j) { return at(i, band, j); });
     } else if (g.activation == kGeglu) {
       if constexpr (T::kCanGate) {
-        store<kBands / 2>(p.out, g, output, [&](int i, int band, int j) {
-          return at(i, band, j) * gelu(at(i, band + kBands / 2, j));
-        });
+        store<kBands / 2>(p.out, g, output,
+                          [&](int i, int band, int j) { return at(i, band, j) * gelu(at(i, band + kBands / 2, j)); });
       }
     } else if constexpr (T::kCanActivate) {
       if (g.activation == kGelu) {

@@ -106,14 +106,19 @@ struct Mix {
 using namespace spatial;
 
 void mix(opbuild::Tensor x, opbuild::Tensor weight, MaybeTensor bias, opbuild::MutableTensor out) {
-  const Mix body = {elements(x), elements(weight), elements(bias), elements(out),
+  const Mix body = {elements(x),
+                    elements(weight),
+                    elements(bias),
+                    elements(out),
                     {x.stride(0), x.stride(1), x.stride(2), x.stride(3)},
-                    int(x.size(1)), int(x.size(2)), int(x.size(3))};
+                    int(x.size(1)),
+                    int(x.size(2)),
+                    int(x.size(3))};
   over_packs<1>(body, out.numel(), out.size(1));
 }
 
 void add_taps(opbuild::Tensor taps, MaybeTensor bias, opbuild::MutableTensor out) {
-  const AddTaps body = {elements(taps), elements(bias), elements(out),
+  const AddTaps body = {elements(taps),   elements(bias),   elements(out),
                         int(out.size(2)), int(out.size(3)), int(taps.size(1))};
   over_packs<1>(body, out.numel(), out.size(1));
 }
@@ -124,8 +129,9 @@ void fold_taps(opbuild::Tensor weight, opbuild::MutableTensor folded) {
 }
 
 void refit(opbuild::Tensor x, opbuild::MutableTensor out) {
-  const Refit body = {elements(x), elements(out), {x.stride(0), x.stride(1), x.stride(2), x.stride(3)},
-                      int(x.size(0)), int(x.size(1)), int(x.size(2)), int(x.size(3))};
+  const Refit body = {elements(x),    elements(out),  {x.stride(0), x.stride(1), x.stride(2), x.stride(3)},
+                      int(x.size(0)), int(x.size(1)), int(x.size(2)),
+                      int(x.size(3))};
   over_rows(body, out.numel(), out.size(1));
 }
 

@@ -35,8 +35,8 @@ inline const Torch& torch() {
   };
   const Ref module(PyImport_ImportModule("torch"));
   const Ref tensor = get(module, "Tensor");
-  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(
-      get(tensor, "__dlpack_c_exchange_api__").object, "dlpack_exchange_api"));
+  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
+      PyCapsule_GetPointer(get(tensor, "__dlpack_c_exchange_api__").object, "dlpack_exchange_api"));
   if (!header) throw PythonError{};
   while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
   if (!header)
@@ -148,7 +148,8 @@ T from_python(Call& call, PyObject* value) {
     for (int i = 0; i < tensor.dim(); ++i)
       OPBUILD_CHECK(tensor.stride(i) != 0 || tensor.size(i) < 2 || tensor.numel() == 0,
                     "argument %d is written, but is an expanded view whose elements share memory. "
-                    "Call .contiguous() on it.", call.position);
+                    "Call .contiguous() on it.",
+                    call.position);
     return tensor;
   } else if constexpr (std::is_same_v<T, bool>) {
     if (value != Py_True && value != Py_False) wrong_type(call, value, "a bool");
