@@ -3,50 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
-import subprocess
-import sys
-from typing import Any
 
 import torch
 
-from opbuild.cuda import driver
+from opbuild.cuda import devices, driver
 
 _CAPTURE_INVALIDATED = 2  # CU_STREAM_CAPTURE_STATUS_INVALIDATED
 _CAPTURE_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
-_COUNT_SCRIPT = """
-import ctypes
-driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(0)
-driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-print(count.value)
-"""
-
-
-def _nvml() -> Any:
-    """Return the started NVML module, or None where NVML does not work."""
-    try:
-        import pynvml
-    except ImportError:
-        return None
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return None
-    return pynvml
-
 
 def _names_mig_devices() -> bool:
     return "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", "")
-
-
-@functools.cache
-def _count_in_child(visible: str | None) -> int:
-    del visible  # The child inherits it; it is an argument to key the cache.
-    command = [sys.executable, "-I", "-S", "-c", _COUNT_SCRIPT]
-    answer = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
-    return int(answer) if answer.isdigit() else 0
 
 
 def device_count() -> int:
@@ -57,14 +25,14 @@ def device_count() -> int:
     if visible is not None and not visible.strip():
         return 0
     # torch counts through NVML, but calls cuInit for MIG names and when NVML fails.
-    if _names_mig_devices() or _nvml() is None:
-        return _count_in_child(visible)
+    if _names_mig_devices() or devices.nvml() is None:
+        return len(devices.as_cuda_sees_them())
     return torch.cuda.device_count()
 
 
 def free_memory(uuid: str) -> int | None:
     """Ask NVML for a device's free bytes. It numbers devices its own way, hence the UUID."""
-    nvml = _nvml()
+    nvml = devices.nvml()
     if nvml is None:
         return None
     bare = uuid.removeprefix("GPU-").removeprefix("MIG-")

@@ -120,7 +120,9 @@ def visible_gpus() -> list[tuple[int, int]]:
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         return [torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())]
-    gpus = _nvml_gpus()
+    from opbuild.cuda import devices
+
+    gpus = devices.installed()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:
         names = [name.strip() for name in visible.split(",")]
@@ -130,24 +132,6 @@ def visible_gpus() -> list[tuple[int, int]]:
         if all(name.startswith("GPU-") for name in names):
             gpus = tuple(gpu for gpu in gpus if gpu[0].startswith(tuple(names)))
     return [capability for _, capability in gpus]
-
-
-@functools.cache
-def _nvml_gpus() -> tuple[tuple[str, tuple[int, int]], ...]:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return tuple(
-                (pynvml.nvmlDeviceGetUUID(h), pynvml.nvmlDeviceGetCudaComputeCapability(h))
-                for h in handles
-            )
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return ()
 
 
 def runs_on(arch: str, gpu: tuple[int, int]) -> bool:

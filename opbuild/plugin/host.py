@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from opbuild import host_limits
 from opbuild.errors import InputError
 
 __all__: list[str] = []
@@ -169,11 +170,6 @@ def range_pop() -> None:
         _thread.ranges.pop().close()
 
 
-def _kilobyte_fields(path: str) -> dict[str, int]:
-    rows = (line.split() for line in Path(path).read_text(errors="replace").splitlines())
-    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if row[2:] == ["kB"]}
-
-
 class _Peak:
     """The highest resident size since the last reset.
 
@@ -186,7 +182,7 @@ class _Peak:
         self.seen = 0
 
     def sample(self) -> tuple[int, int]:
-        status = _kilobyte_fields("/proc/self/status")
+        status = host_limits.kilobyte_fields(Path("/proc/self/status"))
         mark = status.get("VmHWM", 0)
         self.seen = max(self.seen, status["VmRSS"], mark if mark > self.stale_mark else 0)
         return status["VmRSS"], self.seen
@@ -194,7 +190,7 @@ class _Peak:
     def reset(self) -> None:
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # See proc(5).
-        status = _kilobyte_fields("/proc/self/status")
+        status = host_limits.kilobyte_fields(Path("/proc/self/status"))
         self.stale_mark, self.seen = status.get("VmHWM", 0), status["VmRSS"]
 
 
@@ -236,27 +232,9 @@ def empty_cache() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-# Limit, usage, and the key in memory.stat of what the kernel would reclaim: cgroup v2, then v1.
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
-)
-
-
-def mem_get_info(device: int | None = None, root: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
+def mem_get_info(device: int | None = None) -> tuple[int, int]:
     """Return free and total memory, within a container's limit."""
-    system = _kilobyte_fields("/proc/meminfo")
-    free, total = system.get("MemAvailable", system["MemFree"]), system["MemTotal"]
-    for limit_file, usage_file, cache_key in _CGROUP_FILES:
-        try:
-            limit, used = (int((root / name).read_text()) for name in (limit_file, usage_file))
-        except (OSError, ValueError):  # No such controller, or the limit is "max".
-            continue
-        with contextlib.suppress(OSError, ValueError):
-            words = (root / limit_file).with_name("memory.stat").read_text().split()
-            used -= int(words[words.index(cache_key) + 1])
-        free, total = max(0, min(free, limit - used, limit)), min(total, limit)
-    return free, total
+    return host_limits.memory()
 
 
 def placed(tensor: torch.Tensor, align_bytes: int, *, pinned: bool) -> torch.Tensor:

@@ -13,7 +13,7 @@ import torch
 
 from opbuild.accelerators import _cuda_driver
 from opbuild.accelerators.cuda import CudaAccelerator
-from opbuild.cuda import driver
+from opbuild.cuda import devices, driver
 from opbuild.errors import AcceleratorError
 
 
@@ -54,8 +54,7 @@ def test_where_torch_would_start_cuda_to_count_a_child_counts(pretend, why):
     else:
         pretend.setattr(pynvml, "nvmlInit", nvml_fails)
     pretend.setattr(torch.cuda, "device_count", lambda: pytest.fail("this would call cuInit"))
-    pretend.setattr(_cuda_driver, "_COUNT_SCRIPT", "print(3)")
-    pretend.setattr(_cuda_driver, "_count_in_child", _cuda_driver._count_in_child.__wrapped__)
+    pretend.setattr(devices, "as_cuda_sees_them", lambda: [(9, 0)] * 3)
     assert CudaAccelerator().device_count() == 3
 
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opbuild import Accelerator
+from opbuild import Accelerator, host_limits
 from opbuild.accelerators.cpu import CpuAccelerator
 from opbuild.errors import InputError, UnsupportedError
-from opbuild.plugin import host
+from tests.jit.project import script
 
 
 class Sparse(Accelerator):
@@ -83,10 +83,12 @@ def test_the_hosts_peak_sees_memory_that_came_and_went_unobserved():
     ],
 )  # fmt: skip
 def test_host_memory_stays_within_a_containers_limit(tmp_path, files, wanted):
-    (tmp_path / "memory").mkdir()
+    script(tmp_path / "proc/meminfo", "MemTotal:  64 kB\nMemAvailable:  32 kB\n")
+    script(tmp_path / "proc/self/cgroup", "4:memory:/\n0::/\n")
+    assert host_limits.memory(tmp_path) == (32768, 65536)
     for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert host.mem_get_info(root=tmp_path) == wanted
+        script(tmp_path / "sys/fs/cgroup" / name, text)
+    assert host_limits.memory(tmp_path) == wanted
 
 
 def test_pinning_aligns_any_layout_and_refuses_nonsense():

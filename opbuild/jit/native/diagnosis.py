@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 
-from opbuild import units
+from opbuild import host_limits, units
 from opbuild.errors import BuildError, CacheError, CompileError, ToolchainError
-from opbuild.jit import job_slots
 from opbuild.jit.native.commands import Commands
 
 _NVCC_PLACE = re.compile(r"^(\S.*?)\((\d+)\): (?=(?:catastrophic )?error)", re.MULTILINE)
@@ -47,7 +46,7 @@ def failure(output: str, commands: Commands, job_count: int) -> BuildError:
         fewer = "Lower MAX_JOBS, or give" if job_count > 1 else "Give"
         return CompileError(
             f"The compiler was killed while building {spec.label}, most likely for lack of memory "
-            f"({job_count} at once; {units.format_bytes(job_slots.free_memory())} is free now).\n"
+            f"({job_count} at once; {units.format_bytes(host_limits.memory()[0])} is free now).\n"
             f"  {fewer} the process more memory."
         )
     if arch := re.search(r"Unsupported gpu architecture '(\w+)'", said):
