@@ -1,10 +1,16 @@
-# `make demo` and `make test` each do all the set-up that they need.
+# Each target does all the set-up that it needs.
 
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CONSTRAINTS ?= constraints-dev.txt
+NATIVE = $(shell git ls-files '*.h' '*.cuh' '*.cu' '*.cpp' ':!tests/jit/format1')
+# A few minutes of tests that between them use every dependency.
+QUICK := tests/test_private_torch_names.py tests/cli/test_cache.py tests/cli/test_doctor.py \
+	tests/plugin/test_selection.py tests/jit/cache/test_concurrency.py tests/jit/triton \
+	tests/ops/attention/test_front.py tests/models/test_optimize.py
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-lowest test-newest
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -16,13 +22,24 @@ test: $(VENV)/.installed
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Every ">=" of pyproject.toml becomes "==". Each of these two installs a CUDA build of torch.
+test-lowest:
+	mkdir -p .venv-lowest
+	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | tr -d '"' | sed 's/>=/==/' > .venv-lowest/pins.txt
+	$(MAKE) test VENV=.venv-lowest CONSTRAINTS=.venv-lowest/pins.txt TESTS="$(or $(TESTS),$(QUICK))"
+
+test-newest:
+	rm -rf .venv-newest
+	$(MAKE) test VENV=.venv-newest CONSTRAINTS=/dev/null TESTS="$(or $(TESTS),$(QUICK))"
 
 $(VENV)/.installed: pyproject.toml constraints-dev.txt
 	@command -v $(firstword $(CXX)) >/dev/null || \
 		{ echo "opbuild needs a C++ compiler. Install one: apt install g++"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --constraint constraints-dev.txt --editable ".[dev,cuda]"
+	$(BIN)/pip install --constraint $(CONSTRAINTS) --editable ".[dev,cuda]"
 	touch $@
