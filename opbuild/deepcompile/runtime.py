@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 from collections import OrderedDict
@@ -14,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from opbuild import _torch
 from opbuild.deepcompile.errors import RankError
-from opbuild.errors import InputError
+from opbuild.errors import InputError, UnsupportedError
 from opbuild.plugin.selection import get_accelerator, load_op
 
 if TYPE_CHECKING:
@@ -36,15 +37,20 @@ class _Announcement:
 _announced = _Announcement()
 
 
+def require_torch() -> None:
+    """Raise UnsupportedError if this torch lacks a private name that sharded training uses."""
+    for name in _torch._REQUIRED["Sharded training"]:
+        getattr(_torch, name)
+
+
 def is_deepcompile_supported() -> bool:
     """Tell whether sharded training can run here. Builds nothing."""
     builder = get_accelerator().create_op_builder("deepcompile")
-    return (
-        dist.is_available()
-        and _torch.is_dynamo_supported()
-        and builder is not None
-        and builder.is_compatible()
-    )
+    with contextlib.suppress(UnsupportedError):
+        if dist.is_available() and builder is not None and builder.is_compatible():
+            require_torch()
+            return bool(_torch.is_dynamo_supported())
+    return False
 
 
 @functools.cache

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from opbuild import deepcompile
-from opbuild.errors import InputError
+from opbuild import _torch, deepcompile
+from opbuild.errors import InputError, UnsupportedError
 
 dc = torch.ops.dc
 
@@ -100,3 +100,13 @@ def test_offloads_are_pinned_and_wait_for_the_device_not_the_host(handle):
         back = dc.wait_reload(dc.reload_tensor(ticket), [0])
         still_running = not torch.cuda.current_stream().query()
     assert still_running and back.eq(2).all()
+
+
+def test_a_torch_that_lacks_a_private_name_is_unsupported(monkeypatch):
+    monkeypatch.delitem(vars(_torch), "will_execute_node", raising=False)
+    monkeypatch.delattr(torch._C, "_will_engine_execute_node")
+    assert deepcompile.is_deepcompile_supported() is False
+    model = torch.nn.Linear(2, 3)
+    with pytest.raises(UnsupportedError, match=r"Sharded training needs .*_will_engine_execute"):
+        deepcompile.shard(model)
+    assert model.weight.shape == (3, 2)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Graph, Node
 
-from opbuild.deepcompile.liveness import get_last_uses, positions
-from opbuild.deepcompile.nodes import op_name, tensor_meta_size
+from opbuild.deepcompile.helpers.liveness import get_last_uses, positions
+from opbuild.deepcompile.helpers.nodes import op_name, tensor_meta_size
 from opbuild.deepcompile.passes.editing import (
     GATHER,
     PREFETCH,

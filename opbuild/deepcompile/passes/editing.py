@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from opbuild import _torch
-from opbuild.deepcompile.nodes import op_name, tensor_meta_size
+from opbuild.deepcompile.helpers.nodes import op_name, tensor_meta_size
 
 GATHER = "opbuild_dc::gather"
 SCATTER = "opbuild_dc::scatter"
@@ -45,8 +45,7 @@ def is_small(gather: Node) -> bool:
 
 def first_step(graph: Graph) -> Node:
     """The first node that is not an input."""
-    node: Node = next(node for node in graph.nodes if node.op != "placeholder")
-    return node
+    return cast(Node, next(node for node in graph.nodes if node.op != "placeholder"))
 
 
 def add_call(before: Node, op: Any, *args: Any, comm: bool = False) -> Node:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from opbuild.deepcompile.liveness import base_of, get_last_uses, positions
-from opbuild.deepcompile.nodes import (
+from opbuild.deepcompile.helpers.liveness import base_of, get_last_uses, positions
+from opbuild.deepcompile.helpers.nodes import (
     get_activation_node_names,
     get_input_nodes,
     hint,

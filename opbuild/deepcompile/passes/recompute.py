@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from opbuild.deepcompile.liveness import base_of
-from opbuild.deepcompile.nodes import aliased_input, op_name
+from opbuild.deepcompile.helpers.liveness import base_of
+from opbuild.deepcompile.helpers.nodes import aliased_input, op_name
 from opbuild.deepcompile.passes.editing import GATHER, argument, calls, is_small
 from opbuild.errors import UnsupportedError
 

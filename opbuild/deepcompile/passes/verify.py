@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch.fx import Graph, Node
 
-from opbuild.deepcompile.liveness import get_real_uses, positions
-from opbuild.deepcompile.nodes import is_release_node, op_name
+from opbuild.deepcompile.helpers.liveness import get_real_uses, positions
+from opbuild.deepcompile.helpers.nodes import is_release_node, op_name
 from opbuild.deepcompile.passes.editing import (
     ENTER,
     GATHER,

@@ -1,0 +1,1 @@
+"""Stock optimizers and gradient clipping on shards."""

@@ -1,0 +1,36 @@
+"""Clipping by the norm over all ranks."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from opbuild import _torch
+from opbuild.deepcompile.sharding.registry import engine_of
+from opbuild.errors import InputError
+
+
+def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Scale all gradients so that their norm over every rank is at most `max_norm`.
+
+    Returns the norm before clipping. torch's own function gives the same result on a sharded
+    model, with one collective for each parameter where this has one in all.
+    """
+    engine = engine_of(model)
+    if not float(max_norm) >= 0 or not 0 < float(norm_type) <= math.inf:
+        raise InputError(
+            f"max_norm={max_norm} must not be negative, and norm_type={norm_type} must be positive."
+        )
+    engine.finish_gradients("clip_grad_norm_()")
+    with torch.no_grad(), _torch.DisableTorchFunctionSubclass():
+        grads = [param.shard.grad for param in engine.params if param.shard.grad is not None]
+        local = torch.zeros((), device=engine.settings.device)
+        if grads:
+            norms = _torch.foreach_norm(grads, float(norm_type))
+            local = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
+        total = engine.peers.norm(local.float(), float(norm_type))
+        if grads:
+            _torch.foreach_mul_(grads, (max_norm / (total + 1e-6)).clamp(max=1.0))
+    return total

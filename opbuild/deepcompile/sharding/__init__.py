@@ -1,0 +1,1 @@
+"""Turning a model into a sharded one, and driving its passes."""
