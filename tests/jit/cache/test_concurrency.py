@@ -124,10 +124,11 @@ subprocess.Popen._execute_child = start
 def test_an_entry_pruned_between_finding_and_opening_is_built_again(project):
     assert project.load() == 1
     prune_once = """
-from opbuild.jit import loader, maintenance
+from opbuild.jit.cache import pruning
+from opbuild.jit.native import loader
 def late(*arguments, real=loader.open_library):
     loader.open_library = real
-    maintenance.clear()
+    pruning.clear()
     return real(*arguments)
 loader.open_library = late
 """

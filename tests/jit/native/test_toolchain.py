@@ -17,7 +17,7 @@ from tests.jit.project import SOURCE, script
 
 # No toolkit but those that a test puts in sight.
 HIDE_TOOLKITS = """
-from opbuild.jit import toolchain
+from opbuild.jit.native import toolchain
 toolchain.SYSTEM_TOOLKITS = ()
 sys.prefix = "/nonexistent"
 import filelock, ninja
