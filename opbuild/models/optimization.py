@@ -8,10 +8,12 @@ from typing import TypeVar
 
 import torch
 
+from opbuild import _torch
 from opbuild.errors import InputError
-from opbuild.models.fused import fuse, fusion_of
+from opbuild.models.families import model_of
+from opbuild.models.fused.fusion import fuse, fusion_of
 from opbuild.models.fused.ops import build_in_parallel
-from opbuild.models.graphs.known import ModelRunner, OwnerCall, is_a
+from opbuild.models.graphs.model_runner import ModelRunner, OwnerCall
 from opbuild.models.graphs.scan import RUNNER_SLOT
 from opbuild.models.report import Report
 from opbuild.models.wrappers import GraphedModel
@@ -22,13 +24,6 @@ __all__ = ["optimization_report", "optimize", "restore"]
 _log = logging.getLogger("opbuild.optimize")
 
 _Target = TypeVar("_Target")
-_KNOWN = (
-    "UNet2DConditionModel",
-    "ControlNetModel",
-    "AutoencoderKL",
-    "CLIPTextModel",
-    "CLIPTextModelWithProjection",
-)
 
 
 def optimize(x: _Target) -> _Target:
@@ -83,6 +78,8 @@ def optimization_report(x: object) -> Report:
                 continue
             replaced |= _under(name, fusion.replaced)
             left |= _under(name, fusion.left)
+            if _torch.is_observed():
+                left[name] = "a mode, tracer or global hook watches it, or this torch cannot say"
             for label, module in _graphed_modules(name, model):
                 runner, accelerator = _runner_of(module), get_accelerator()
                 if not accelerator.supports("graphs"):
@@ -140,7 +137,7 @@ def _known_models(
         module = module.wrapped
     if skip_compiled and _is_compiled(module):
         return
-    if is_a(module, *_KNOWN):
+    if model_of(module).graphed is not None:
         yield path, module
         return
     for name, child in module.named_children():
@@ -148,8 +145,6 @@ def _known_models(
 
 
 def _graphed_modules(path: str, model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
-    if not is_a(model, "AutoencoderKL"):
-        return [(path, model)]
-    # Tiling, slicing and sampling stay outside the graphs, and all tiles of a size share one.
-    halves = {name: model._modules.get(name) for name in ("encoder", "decoder")}
-    return [(f"{path}.{name}", half) for name, half in halves.items() if half is not None]
+    modules = {"": model, **model._modules}
+    parts = [(name, modules.get(name)) for name in model_of(model).graphed or ()]
+    return [(f"{path}.{name}".rstrip("."), part) for name, part in parts if part is not None]

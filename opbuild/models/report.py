@@ -39,13 +39,7 @@ class Report:
             "Graphs": [f"{path}: {_summary(stats)}" for path, stats in self.graphs.items()],
             "Left": [f"{_some(names)}: {reason}" for reason, names in paths.items()],
         }
-        lines = [
-            line
-            for title, entries in sections.items()
-            if entries
-            for line in (title, *(f"  {entry}" for entry in entries))
-        ]
-        return "\n".join(lines)
+        return "\n".join("\n  ".join((title, *lines)) for title, lines in sections.items() if lines)
 
 
 def _summary(stats: GraphStats) -> str:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
 
 from opbuild import _torch
-from opbuild.errors import InputError
-from opbuild.models.graphs.known import ModelRunner
+from opbuild.errors import InputError, UnsupportedError
+from opbuild.models.fused.forward import row_major
+from opbuild.models.fused.fusion import reorder
+from opbuild.models.graphs.model_runner import ModelRunner
 from opbuild.models.graphs.runner import GraphStats
 
 __all__ = ["GraphedClipEncoder", "GraphedUNet", "GraphedVAE"]
 
 _own = object.__getattribute__
+_WRAPPED = property(lambda wrapper: wrapper.wrapped, doc="The wrapped model.")
 # Their `decode` takes a generator only to share a signature with decoders that sample.
 _DETERMINISTIC_DECODERS = frozenset({"AutoencoderKL", "AutoencoderTiny", "AsymmetricAutoencoderKL"})
 
@@ -30,11 +34,8 @@ def _class_method(model: torch.nn.Module, name: str, /, *args: Any, **kwargs: An
 def _unet_method(model: torch.nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Return the sample in the usual layout, so that `view` works on it as before."""
     result = _class_method(model, name, *args, **kwargs)
-    if type(result) is tuple and result and isinstance(result[0], torch.Tensor):
-        return (result[0].contiguous(), *result[1:])
-    if isinstance(result, dict) and isinstance(result.get("sample"), torch.Tensor):
-        result["sample"] = result["sample"].contiguous()
-    return result.contiguous() if isinstance(result, torch.Tensor) else result
+    has_residuals = type(result) is tuple and not isinstance(next(iter(result), None), torch.Tensor)
+    return result if has_residuals else row_major(result)
 
 
 class _PassesFor(type):
@@ -60,13 +61,13 @@ def _signed(method: Callable[..., Any], like: Callable[..., Any]) -> Callable[..
     return signed
 
 
-def _skip_in_dynamo(member: object) -> None:
+def _skip_in_dynamo(members: Iterable[object]) -> None:
     """`torch.compile` cannot trace a proxy. It starts at the first frame beneath, instead."""
-    code = getattr(getattr(member, "fget", member), "__code__", member)
-    if isinstance(code, types.CodeType):
-        _torch.skip_code(code)
-        for inner in code.co_consts:
-            _skip_in_dynamo(inner)
+    for member in members:
+        code = getattr(getattr(member, "fget", member), "__code__", member)
+        if isinstance(code, types.CodeType):
+            _torch.skip_code(code)
+            _skip_in_dynamo(code.co_consts)
 
 
 @functools.cache
@@ -77,16 +78,30 @@ def _class_for(wrapper: type, model: type) -> type:
         if ours is not None and inspect.isfunction(theirs):
             names[f"_{name}"] = _signed(ours, theirs)
     kind = _PassesFor(wrapper.__name__, (wrapper,), names)
-    for base in (*kind.__mro__, _PassesFor):
-        if base is kind or base.__module__ == __name__:
-            for member in vars(base).values():
-                _skip_in_dynamo(member)
+    bases = [base for base in kind.__mro__[1:] if base.__module__ == __name__]
+    try:
+        _skip_in_dynamo(member for c in (kind, _PassesFor, *bases) for member in vars(c).values())
+    except UnsupportedError as error:
+        logging.getLogger("opbuild.graphs").warning("Do not torch.compile a wrapper: %s", error)
     return kind
 
 
 def _declared_class(wrapper: object) -> type:
     kind = type(wrapper)
     return kind.__bases__[0] if isinstance(kind, _PassesFor) else kind
+
+
+def _hookable(name: str, doc: str) -> Any:
+    """The graphed method, unless a hook such as accelerate's has taken its place."""
+
+    def get(wrapper: GraphedModel) -> Any:
+        model = wrapper.wrapped
+        method = vars(model).get(name)
+        # Removing a hook leaves the class's own method behind on the instance.
+        stock = method is None or method == types.MethodType(getattr(type(model), name), model)
+        return getattr(wrapper, f"_{name}") if stock else method
+
+    return property(get, doc=doc)
 
 
 class GraphedModel(torch.nn.Module):
@@ -175,20 +190,10 @@ class GraphedModel(torch.nn.Module):
         runner = self._runners[method]
         return (runner if self.enable_cuda_graph else runner._function)(*args, **kwargs)
 
-    def _override(self, name: str) -> Any:
-        model = self.wrapped
-        method = vars(model).get(name)
-        # Removing a hook leaves the class's own method behind on the instance.
-        stock = method is None or method == types.MethodType(getattr(type(model), name), model)
-        return None if stock else method
-
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run("forward", *args, **kwargs)
 
-    @property
-    def forward(self) -> Any:  # type: ignore[override]
-        """The graphed forward pass, unless a hook such as accelerate's has taken its place."""
-        return self._override("forward") or self._forward
+    forward = _hookable("forward", "The graphed forward pass.")
 
     @property
     def graph_stats(self) -> dict[str, GraphStats]:
@@ -204,26 +209,16 @@ class GraphedModel(torch.nn.Module):
 class GraphedVAE(GraphedModel):
     """A VAE whose `encode` and `decode` run as graphs. Its weights are frozen."""
 
+    vae = _WRAPPED
+
     def __init__(self, vae: torch.nn.Module, enable_cuda_graph: bool = True) -> None:
         super().__init__(vae, enable_cuda_graph)
         for method in ("encode", "decode"):
             self._add_runner(method)
         self.wrapped.requires_grad_(False)
 
-    @property
-    def vae(self) -> torch.nn.Module:
-        """The wrapped model."""
-        return self.wrapped
-
-    @property
-    def encode(self) -> Callable[..., Any]:
-        """The model's `encode`. Its distribution samples eagerly, so a generator is honoured."""
-        return self._override("encode") or self._encode
-
-    @property
-    def decode(self) -> Callable[..., Any]:
-        """The model's `decode`. The latents come first, or by the name `x` or `z`."""
-        return self._override("decode") or self._decode
+    encode = _hookable("encode", "Its distribution samples eagerly, so a generator is honoured.")
+    decode = _hookable("decode", "The latents come first, or by the name `x` or `z`.")
 
     def _encode(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run("encode", *args, **kwargs)
@@ -247,14 +242,11 @@ class GraphedVAE(GraphedModel):
 class GraphedClipEncoder(GraphedModel):
     """A CLIP text model, with or without projection, that runs as graphs."""
 
+    enc = _WRAPPED
+
     def __init__(self, enc: torch.nn.Module, enable_cuda_graph: bool = True) -> None:
         super().__init__(enc, enable_cuda_graph)
         self._add_runner("forward")
-
-    @property
-    def enc(self) -> torch.nn.Module:
-        """The wrapped model."""
-        return self.wrapped
 
     def _build_causal_attention_mask(
         self, bsz: int, seq_len: int, dtype: torch.dtype
@@ -268,15 +260,11 @@ class GraphedClipEncoder(GraphedModel):
 class GraphedUNet(GraphedModel):
     """A UNet or a ControlNet that runs as graphs, its convolutions channels-last."""
 
+    unet = _WRAPPED
+
     def __init__(self, unet: torch.nn.Module, enable_cuda_graph: bool = True) -> None:
         super().__init__(unet, enable_cuda_graph)
         self._add_runner("forward", _unet_method)
         for weight in self.wrapped.parameters():
             if weight.dim() == 4:
-                with torch.inference_mode(weight.is_inference()):
-                    weight.data = weight.data.contiguous(memory_format=torch.channels_last)
-
-    @property
-    def unet(self) -> torch.nn.Module:
-        """The wrapped model."""
-        return self.wrapped
+                reorder(weight, torch.channels_last)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
@@ -13,30 +14,21 @@ from torch import Tensor, nn
 
 from opbuild import _torch
 
-# Where the classes that we know are defined. Each library has others of the same names elsewhere.
-_FILES = {
-    "torch.nn.modules": "activation conv dropout linear normalization",
-    "diffusers.models": "activations attention attention_processor autoencoders.autoencoder_kl "
-    "autoencoders.vae controlnets.controlnet controlnets.multicontrolnet downsampling embeddings "
-    "resnet transformers.transformer_2d unets.unet_2d_blocks unets.unet_2d_condition upsampling",
-    "transformers": "activations models.clip.modeling_clip",
-}
-_HOMES = frozenset(f"{top}.{file}" for top, files in _FILES.items() for file in files.split())
+
+def class_path(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def stock_name(cls: type, method: str = "forward") -> str | None:
-    """Such as "diffusers.GEGLU". None for a subclass from elsewhere, or a patched class."""
+    """The import path of a class, or None if code from elsewhere has replaced its method."""
     return _stock_name(cls, getattr(cls, method, None))
 
 
 @lru_cache(1024)
 def _stock_name(cls: type, method: object) -> str | None:
-    library = cls.__module__.partition(".")[0]
     home = getattr(method, "__globals__", {}).get("__name__", "")
     # A library may wrap a method with its own decorators.
-    if cls.__module__ not in _HOMES or home.partition(".")[0] != library:
-        return None
-    return f"{library}.{cls.__name__}"
+    return class_path(cls) if home.split(".")[0] == cls.__module__.split(".")[0] else None
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -54,9 +46,9 @@ def is_untouched(module: nn.Module) -> bool:
     )
 
 
-def is_stock(module: nn.Module | None, *names: str) -> bool:
+def is_stock(module: nn.Module | None, name: str) -> bool:
     """Whether fused code may do this module's work without calling it."""
-    return module is not None and stock_name(type(module)) in names and is_untouched(module)
+    return module is not None and stock_name(type(module)) == name and is_untouched(module)
 
 
 def runs(module: nn.Module, fused: Callable[..., Any]) -> bool:
@@ -82,6 +74,14 @@ def _needs_gradients(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     )
 
 
+@lru_cache(1024)
+def _takes(fused: Callable[..., Any], count: int, *names: str) -> bool:
+    try:
+        return bool(inspect.signature(fused).bind(None, *range(count), **dict.fromkeys(names)))
+    except TypeError:
+        return False
+
+
 class FusedForward:
     """Calls `fused(module, ...)`, or the class's `forward` when that returns NotImplemented.
 
@@ -89,13 +89,17 @@ class FusedForward:
     deleting a model frees its memory at once, as it does for a stock one.
     """
 
+    head_size: int | None = None
+
     def __init__(
         self, module: nn.Module, fused: Callable[..., Any], name: str, keeps_layout: bool
     ) -> None:
+        path = class_path(type(module))
+        # Pickles of version 0.1 name the library and the class alone.
+        self.name = path if name == f"{path.split('.')[0]}.{type(module).__name__}" else name
         self.module = weakref.ref(module)
         self.fused: Callable[..., Any] | None = fused
         """None after an undo, for the sake of a hook that still holds this object."""
-        self.name = name
         self.keeps_layout = keeps_layout
         """Whether unknown code reads the result, and so must not meet a channels-last one."""
 
@@ -122,20 +126,21 @@ class FusedForward:
             not torch.compiler.is_compiling()
             and self.fused is not None
             and stock_name(type(module)) == self.name
+            and _takes(self.fused, len(args), *kwargs)
             and not _observed()
             and not _needs_gradients(module, args, kwargs)
         ):
             result = self.fused(module, *args, **kwargs)
         if result is NotImplemented:
             result = type(module).forward(module, *args, **kwargs)
-        return _row_major(result) if self.keeps_layout else result
+        return row_major(result) if self.keeps_layout else result
 
 
-def _row_major(result: Any) -> Any:
+def row_major(result: Any) -> Any:
     if isinstance(result, Tensor):
         return result.contiguous()
     if type(result) is tuple:
-        return tuple(map(_row_major, result))
+        return tuple(map(row_major, result))
     if isinstance(getattr(result, "sample", None), Tensor):
         result.sample = result.sample.contiguous()
     return result

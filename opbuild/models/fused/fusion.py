@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
 import torch
 from torch import nn
 
 from opbuild.errors import InputError
-from opbuild.models.fused import catalogue
-from opbuild.models.fused.forward import FusedForward, stock_name
+from opbuild.models.families import FAMILIES, block_named
+from opbuild.models.families.family import Block
+from opbuild.models.fused.forward import FusedForward, class_path, stock_name
 
 _ATTRIBUTE = "_opbuild_fusion"
 # Where accelerate's and diffusers' hooks keep the forward that they wrap.
@@ -41,7 +45,7 @@ class Fusion:
             elif module.__dict__.get(_WRAPPED) is forward:
                 module.__dict__[_WRAPPED] = forward.__wrapped__
         for conv in self._reordered:
-            _reorder(conv, torch.contiguous_format)
+            reorder(conv._parameters.get("weight"), torch.contiguous_format)
         self._forwards, self._reordered, self.active = [], [], False
 
 
@@ -53,20 +57,17 @@ class _Site:
     """The nearest ancestor that is not a mere list."""
     slot: str
     """The owner's attribute under which it lies."""
+    block: Block | None
 
     @property
-    def name(self) -> str:
-        return stock_name(type(self.module)) or ""
+    def takes_images(self) -> bool:
+        return any(self.slot in family.image_slots for family in FAMILIES)
 
-    @property
-    def known(self) -> bool:
-        return self.name in catalogue.BLOCKS or self.name in catalogue.CONTAINERS
-
-    def ancestors(self) -> Iterator[_Site]:
-        """Those that see the images that this module makes."""
-        if self.owner is not None and self.name not in catalogue.ROW_MAJOR_MODELS:
-            yield self.owner
-            yield from self.owner.ancestors()
+    def has_unknown_reader(self) -> bool:
+        """Whether an unknown ancestor sees the images that this module makes."""
+        if self.owner is None or (self.block is not None and self.block.returns_row_major):
+            return False
+        return self.owner.block is None or self.owner.has_unknown_reader()
 
 
 def fusion_of(model: nn.Module) -> Fusion | None:
@@ -86,81 +87,86 @@ def fuse(model: nn.Module) -> Fusion:
     if fusion := fusion_of(model):
         return fusion
     fusion = model.__dict__[_ATTRIBUTE] = Fusion()
-    sites = list(_walk(_Site("", model, None, ""), set()))
-    chosen = []
-    for site in sites:
-        block = catalogue.BLOCKS.get(site.name)
-        if site.owner is not None and site.owner.name in catalogue.LAYER_OWNERS:
-            block = block or catalogue.LONE_LAYERS.get(site.name)
-        reason = _why_unknown(site) if block is None else _why_not(site, block)
-        if reason:
-            fusion.left[site.path] = reason
-        elif block is not None:
-            chosen.append((site, block))
-
+    sites = list(_walk("", model, None, "", set()))
+    fusion.left = {site.path: reason for site in sites if (reason := _why_not(site))}
+    chosen = [
+        (site, site.block, site.block.fused)
+        for site in sites
+        if site.block and site.block.fused and site.path not in fusion.left
+    ]
     # Code that we do not know may call .view() on an image, which channels-last would break.
-    strangers = any(site.slot in catalogue.IMAGE_SLOTS and not site.known for site in sites) or any(
-        not ancestor.known
-        for site, block in chosen
-        if block.makes_images or site.slot in catalogue.IMAGE_SLOTS
-        for ancestor in site.ancestors()
+    strangers = any(site.takes_images and site.block is None for site in sites) or any(
+        (block.makes_images or site.takes_images) and site.has_unknown_reader()
+        for site, block, _ in chosen
     )
-    for site, block in chosen:
-        if strangers and site.name in catalogue.VAE_HALVES:
+    for site, block, fused in chosen:
+        module = site.module
+        # Such a block runs its own layers, so nothing makes their images row-major.
+        if strangers and block.makes_images and block.returns_row_major:
             fusion.left[site.path] = "it would hand a channels-last image to unknown code"
             continue
-        is_last = site.slot in catalogue.OUTPUT_SLOTS or site.name in catalogue.ROW_MAJOR_MODELS
-        keeps_layout = strangers or is_last
-        forward = FusedForward(site.module, block.fused, site.name, keeps_layout)
-        site.module.__dict__["forward"] = forward
+        is_last = block.returns_row_major or any(site.slot in f.output_slots for f in FAMILIES)
+        forward = FusedForward(module, fused, class_path(type(module)), strangers or is_last)
+        forward.head_size = block.head_size(module) if block.head_size else None
+        module.__dict__["forward"] = forward
         fusion._forwards.append(forward)
         fusion.replaced[site.path] = block.kind
         if block.makes_images:
-            fusion._reordered += [
-                c for c in _convs(site.module) if _reorder(c, torch.channels_last)
-            ]
+            fusion._reordered += _make_channels_last(module)
     return fusion
 
 
-def _walk(site: _Site, seen: set[nn.Module]) -> Iterator[_Site]:
-    is_list = isinstance(site.module, nn.ModuleList)
-    if not is_list:
-        yield site
-    for name, child in site.module.named_children():
+def _walk(
+    path: str, module: nn.Module, owner: _Site | None, slot: str, seen: set[nn.Module]
+) -> Iterator[_Site]:
+    if not (is_list := isinstance(module, nn.ModuleList)):
+        name = stock_name(type(module)) or ""
+        layers = owner.block.layers if owner and owner.block else {}
+        yield (owner := _Site(path, module, owner, slot, block_named(name) or layers.get(name)))
+    for name, child in module.named_children():
         if child not in seen:
             seen.add(child)
-            owner, slot = (site.owner, site.slot) if is_list else (site, name)
-            yield from _walk(_Site(f"{site.path}.{name}".lstrip("."), child, owner, slot), seen)
+            yield from _walk(
+                f"{path}.{name}".lstrip("."), child, owner, slot if is_list else name, seen
+            )
 
 
-def _why_not(site: _Site, block: catalogue.Block) -> str | None:
-    forward = site.module.__dict__.get("forward")
+def _why_not(site: _Site) -> str | None:
+    module, block, cls = site.module, site.block, type(site.module)
+    if block is None:
+        # Only the outermost unknown blocks get a reason, not the mere layers of a known one.
+        bases = filter(None, (block_named(stock_name(base)) for base in cls.__mro__[1:]))
+        matters = site.owner is None or site.takes_images or any(base.fused for base in bases)
+        return f"{cls.__name__} is not a class that we know exactly" if matters else None
+    if block.fused is None:
+        return None
+    forward = module.__dict__.get("forward")
     if isinstance(forward, FusedForward):
         if forward.fused is not None:
             return "it was fused already, as a part of another model"
-    elif (
-        forward is not None and getattr(forward, "__func__", None) is not type(site.module).forward
-    ):
+    elif forward is not None and getattr(forward, "__func__", None) is not cls.forward:
         return "its forward has been replaced, as by an offload hook"
-    return block.why_not(site.module)
+    if _parameters(block.fused) not in ([], _parameters(cls.forward)):
+        return "its forward takes other arguments in this version of the library"
+    known = None if block.children is None else block.children.split()
+    if extra := [n for n, _ in module.named_children() if known is not None and n not in known]:
+        return f"it has unknown parts: {', '.join(extra)}"
+    return block.objection(module)
 
 
-def _why_unknown(site: _Site) -> str | None:
-    """A reason for the outermost unknown blocks; mere layers of a known block need none."""
-    cls = type(site.module)
-    subclassed = any(stock_name(base) in catalogue.BLOCKS for base in cls.__mro__[1:])
-    if site.known or not (subclassed or site.owner is None or site.slot in catalogue.IMAGE_SLOTS):
-        return None
-    return f"{cls.__name__} is not a class that we know exactly"
+@cache
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    found = list(inspect.signature(function).parameters.values())[1:]
+    return [p.name for p in found if p.kind is p.POSITIONAL_OR_KEYWORD]
 
 
-def _convs(module: nn.Module) -> list[nn.Module]:
+def _make_channels_last(module: nn.Module) -> list[nn.Module]:
     layers = [getattr(layer, "base_layer", layer) for layer in (module, *module.children())]
-    return [layer for layer in layers if type(layer) is nn.Conv2d]
+    convs = (layer for layer in layers if type(layer) is nn.Conv2d)
+    return [c for c in convs if reorder(c._parameters.get("weight"), torch.channels_last)]
 
 
-def _reorder(conv: nn.Module, layout: torch.memory_format) -> bool:
-    weight = conv._parameters.get("weight")
+def reorder(weight: object, layout: torch.memory_format) -> bool:
     if type(weight) is not nn.Parameter or weight.is_contiguous(memory_format=layout):
         return False
     with torch.inference_mode(weight.is_inference()):

@@ -21,11 +21,14 @@ if TYPE_CHECKING:
 
 Module = Any  # torch types a module's attributes as `Tensor | Module`, which fits none of these.
 
+CONV = "torch.nn.modules.conv.Conv2d"
+GROUP_NORM = "torch.nn.modules.normalization.GroupNorm"
+_LAYER_NORM = "torch.nn.modules.normalization.LayerNorm"
 _ACTIVATIONS = {
-    "torch.SiLU": "silu",
-    "transformers.SiLUActivation": "silu",
-    "transformers.QuickGELUActivation": "quick_gelu",
-    "transformers.GELUActivation": "gelu",
+    "torch.nn.modules.activation.SiLU": "silu",
+    "transformers.activations.SiLUActivation": "silu",
+    "transformers.activations.QuickGELUActivation": "quick_gelu",
+    "transformers.activations.GELUActivation": "gelu",
 }
 
 
@@ -36,28 +39,29 @@ def activation_name(module: Module) -> str | None:
 
 
 def is_inactive(dropout: Module) -> bool:
-    return is_stock(dropout, "torch.Dropout") and not (dropout.training and dropout.p > 0)
+    stock = is_stock(dropout, "torch.nn.modules.dropout.Dropout")
+    return stock and not (dropout.training and dropout.p > 0)
 
 
-def fuses_products(x: Tensor) -> bool:
+def fuses_gemms(x: Tensor) -> bool:
     """On a CPU the op would call the same library as the layer, after more checks."""
     return not x.is_cpu
 
 
 def linear_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
-    if not fuses_products(x) or not is_stock(layer, "torch.Linear"):
+    if not fuses_gemms(x) or not is_stock(layer, "torch.nn.modules.linear.Linear"):
         return None
     return spatial_op(x, layer.weight, layer.bias, *others)
 
 
 def conv_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
-    stock = fuses_products(x) and is_stock(layer, "torch.Conv2d")
-    return _plain_conv_op(layer, x, *others) if stock else None
+    return _plain_conv_op(layer, x, *others) if is_stock(layer, CONV) else None
 
 
 def _plain_conv_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
     if (
-        layer.groups != 1
+        not fuses_gemms(x)
+        or layer.groups != 1
         or tuple(layer.dilation) != (1, 1)
         or layer.stride[0] != layer.stride[1]
         or isinstance(layer.padding, str)
@@ -68,21 +72,30 @@ def _plain_conv_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialI
         or stock_name(type(layer), "_conv_forward") is None
     ):
         return None
-    op = spatial_op(x, layer.weight, layer.bias, *others)
-    return op if op is not None and x.dim() == 4 else None
+    return _image_op(layer, x, *others)
 
 
 def group_norm_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
-    if not is_stock(layer, "torch.GroupNorm"):
-        return None
+    return _image_op(layer, x, *others) if is_stock(layer, GROUP_NORM) else None
+
+
+def _image_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
     op = spatial_op(x, layer.weight, layer.bias, *others)
     return op if op is not None and x.dim() == 4 else None
 
 
 def _layer_norm_op(layer: Module, x: Tensor, *others: Tensor) -> SpatialInference | None:
-    if not is_stock(layer, "torch.LayerNorm") or tuple(layer.normalized_shape) != x.shape[-1:]:
+    if not is_stock(layer, _LAYER_NORM) or tuple(layer.normalized_shape) != x.shape[-1:]:
         return None
     return spatial_op(x, layer.weight, layer.bias, *others)
+
+
+def affine(norm: Module) -> tuple[int, Tensor | None, Tensor | None, float]:
+    return norm.num_groups, norm.weight, norm.bias, norm.eps
+
+
+def window(conv: Module, pad_end: bool = False) -> dict[str, Any]:
+    return {"stride": conv.stride[0], "padding": (conv.padding[0], conv.padding[0] + pad_end)}
 
 
 def linear(layer: Module, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -121,14 +134,8 @@ def conv(
 ) -> Tensor:
     """`upsample` first doubles the image; `pad_end` adds a last row and column of zeros."""
     if op := conv_op(layer, x, residual):
-        padding = layer.padding[0], layer.padding[0] + pad_end
-        return op.conv2d(
-            *(x, layer.weight, layer.bias),
-            stride=layer.stride[0],
-            padding=padding,
-            upsample=upsample,
-            residual=residual,
-        )
+        shape = window(layer, pad_end)
+        return op.conv2d(x, layer.weight, layer.bias, upsample=upsample, residual=residual, **shape)
     x = F.interpolate(x, scale_factor=2.0, mode="nearest") if upsample else x
     out: Tensor = layer(F.pad(x, (0, 1, 0, 1)) if pad_end else x)
     return out if residual is None else residual + out
@@ -138,7 +145,7 @@ def group_norm(layer: Module, x: Tensor, activation: Module = None) -> Tensor:
     silu = False
     if op := group_norm_op(layer, x):
         silu = activation is not None and activation_name(activation) == "silu"
-        x = op.group_norm(x, layer.num_groups, layer.weight, layer.bias, layer.eps, silu=silu)
+        x = op.group_norm(x, *affine(layer), silu=silu)
     else:
         x = layer(x)
     return x if activation is None or silu else activation(x)
@@ -159,16 +166,11 @@ def add_layer_norm(layer: Module, x: Tensor, residual: Tensor) -> tuple[Tensor, 
 
 def lone_conv(layer: Module, input: Tensor) -> Any:
     """The `forward` of a convolution that belongs to no fused block."""
-    op = _plain_conv_op(layer, input) if fuses_products(input) else None
-    if op is None:
-        return NotImplemented
-    stride, padding = layer.stride[0], layer.padding[0]
-    return op.conv2d(input, layer.weight, layer.bias, stride=stride, padding=padding)
+    op = _plain_conv_op(layer, input)
+    return op.conv2d(input, layer.weight, layer.bias, **window(layer)) if op else NotImplemented
 
 
 def lone_group_norm(layer: Module, input: Tensor) -> Any:
     """The `forward` of a group norm that belongs to no fused block."""
-    op = spatial_op(input, layer.weight, layer.bias)
-    if op is None or input.dim() != 4:
-        return NotImplemented
-    return op.group_norm(input, layer.num_groups, layer.weight, layer.bias, layer.eps)
+    op = _image_op(layer, input)
+    return op.group_norm(input, *affine(layer)) if op else NotImplemented

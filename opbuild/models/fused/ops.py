@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from opbuild import _torch
 from opbuild.errors import OpBuildError
-from opbuild.models.fused.forward import stock_name
+from opbuild.jit import pool
 from opbuild.plugin.selection import get_accelerator, load_op
 
 if TYPE_CHECKING:
@@ -37,9 +38,7 @@ def are_plain(x: Tensor, *others: Tensor | None) -> bool:
     if type(x) not in _PLAIN or x.dtype not in _DTYPES:
         return False
     dtype, device, grad = x.dtype, x.device, torch.is_grad_enabled()
-    if x.layout != torch.strided or (grad and x.requires_grad):
-        return False
-    for tensor in others:
+    for tensor in (x, *others):
         if tensor is not None and (
             type(tensor) not in _PLAIN
             or tensor.dtype != dtype
@@ -100,17 +99,27 @@ def build_in_parallel(model: Any, x: object) -> None:
     accelerator = _accelerator(x.device) if x.dtype in _DTYPES else None
     if accelerator is None:
         return
-    sizes = {
-        module.head_dim if hasattr(module, "head_dim") else module.inner_dim // module.heads
-        for module in model.modules()
-        if stock_name(type(module)) in ("diffusers.Attention", "transformers.CLIPAttention")
-    }
-    with ThreadPoolExecutor() as pool:
-        pool.submit(_spatial, accelerator, x.device, x.dtype)
+    sizes = {getattr(vars(each).get("forward"), "head_size", None) for each in model.modules()}
+
+    def jobs() -> Iterator[Callable[[], object]]:
+        yield partial(_build_spatial, x.device, x.dtype)
         if op := _attention(accelerator, x.device):
-            # A build that fails here fails again, and is reported, in the call that needs it.
-            for job in (job for size in sizes for job in op.build_jobs(size, x.dtype, x.device)):
-                pool.submit(job)
+            for size in filter(None, sizes):
+                yield from op.build_jobs(size, x.dtype, x.device)
+
+    def attempt(job: Callable[[], object]) -> None:
+        # Ctrl-C makes a build fail too, so only the call that needs it may judge it and report.
+        with suppress(Exception):
+            job()
+
+    pool.run_all(attempt, jobs())
+    _spatial(accelerator, x.device, x.dtype)
+
+
+def _build_spatial(device: torch.device, dtype: torch.dtype) -> SpatialInference:
+    op: SpatialInference = load_op("spatial_inference", device=device)
+    pool.run_all(lambda job: job(), op.build_jobs(dtype, device))
+    return op
 
 
 def _accelerator(device: torch.device) -> Accelerator | None:
@@ -125,9 +134,7 @@ def _spatial(
     accelerator: Accelerator, device: torch.device, dtype: torch.dtype
 ) -> SpatialInference | None:
     try:
-        op: SpatialInference = load_op("spatial_inference", device=device)
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda job: job(), op.build_jobs(dtype, device)))
+        op = _build_spatial(device, dtype)
         # A build for other GPUs loads, and fails only when it runs.
         op.layer_norm(torch.zeros(1, 8, dtype=dtype, device=device))
     except OpBuildError as error:

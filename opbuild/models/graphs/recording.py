@@ -18,6 +18,9 @@ from opbuild.plugin.accelerator import Accelerator
 # without end. It starts afresh when it exceeds twice the largest capture by this many bytes.
 _POOL_SLACK = 128 << 20
 
+Tensors = Sequence[torch.Tensor]
+Call = Callable[[Tensors], object]
+
 
 class _Pool:
     """Scratch memory, alive for as long as a recording uses it."""
@@ -51,17 +54,17 @@ class Lane:
         self._workspace_graph: object = None
         self._pool: Callable[[], _Pool | None] = lambda: None
 
-    def take_turn(self) -> Any:
-        """Make the current stream wait for the lane's earlier work, and return that stream."""
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[Any]:
+        """Order a block, on the current stream, between the lane's earlier and later work."""
         stream = self.accelerator.current_stream(self.device.index)
         if self._last is not None and stream != self._last:
             stream.wait_event(self._done)
-        return stream
-
-    def end_turn(self, stream: Any) -> None:
-        """Mark the point that the next turn has to wait for."""
-        self._done.record(stream)
-        self._last = stream
+        try:
+            yield stream
+        finally:
+            self._done.record(stream)
+            self._last = stream
 
     @contextlib.contextmanager
     def aside(self, stream: Any) -> Iterator[None]:
@@ -79,18 +82,18 @@ class Lane:
         return self.accelerator.capture_to_graph(graph, pool.handle, self._capture_stream)
 
     def _pin_workspaces(self) -> None:
-        """Make the matrix library take its workspace from a pool that is never given back.
+        """Make cuBLAS take its workspace from a pool that is never given back.
 
         torch keeps one workspace for each stream, whose address ends up in the graphs, and frees
         it whenever torch.compile records or, in later versions, any graph is destroyed. So nothing
-        runs eagerly on the capture stream, and its first products are these.
+        runs eagerly on the capture stream, and its first GEMMs are these.
         """
         accelerator, x = self.accelerator, torch.ones(16, 16, device=self.device)
 
         def multiply() -> None:
             torch.nn.functional.linear(x @ x, x, x[0])
 
-        multiply()  # A thread's first product creates a handle, which a capture forbids.
+        multiply()  # A thread's first GEMM creates a handle, which a capture forbids.
         graph = accelerator.create_graph()
         with accelerator.capture_to_graph(graph, self._workspace_pool, self._capture_stream):
             multiply()
@@ -120,7 +123,7 @@ def _narrowed(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+def _versions(tensors: Tensors) -> list[int]:
     return [_torch.version_of(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
@@ -167,17 +170,10 @@ class Recording:
         self._outputs: list[torch.Tensor] = []
         self._outline: Outline = ()
 
-    def record(
-        self,
-        call: Callable[[Sequence[torch.Tensor]], object],
-        tensors: Sequence[torch.Tensor],
-        weights: Sequence[torch.Tensor],
-        may_drop_pool: bool,
-    ) -> Any:
+    def record(self, call: Call, tensors: Tensors, weights: Tensors, may_drop_pool: bool) -> Any:
         """Warm up, then capture. Return the warm-up's result: the device does the work once."""
         lane, accelerator = self.lane, self.lane.accelerator
-        with accelerator.device(lane.device.index):
-            stream = lane.take_turn()
+        with accelerator.device(lane.device.index), lane.turn() as stream:
             try:
                 # What earlier calls left in the allocator's cache is of no use to the side stream.
                 accelerator.empty_cache()
@@ -186,7 +182,6 @@ class Recording:
                     self._capture(call, may_drop_pool)
                 return result
             finally:
-                lane.end_turn(stream)
                 if self.graph is None:
                     self.close()
 
@@ -196,13 +191,7 @@ class Recording:
             return None
         return bytes(accelerator.get_rng_state(self.lane.device.index).tolist())
 
-    def _warm_up(
-        self,
-        call: Callable[[Sequence[torch.Tensor]], object],
-        tensors: Sequence[torch.Tensor],
-        weights: Sequence[torch.Tensor],
-        stream: Any,
-    ) -> object:
+    def _warm_up(self, call: Call, tensors: Tensors, weights: Tensors, stream: Any) -> object:
         with self.lane.aside(stream):
             # Ordinary tensors count their in-place writes, which inference tensors do not.
             with torch.inference_mode(False):
@@ -229,7 +218,7 @@ class Recording:
             return result
         return rebuild(outline, [output.clone() for output in outputs])
 
-    def _capture(self, call: Callable[[Sequence[torch.Tensor]], object], may_drop: bool) -> None:
+    def _capture(self, call: Call, may_drop: bool) -> None:
         lane, accelerator = self.lane, self.lane.accelerator
         counts = accelerator.supports("memory_counters")
         try:
@@ -250,23 +239,19 @@ class Recording:
             if pool.outgrown_by(growth) and may_drop:
                 lane.drop_pool()
 
-    def _fill(self, tensors: Sequence[torch.Tensor]) -> None:
+    def _fill(self, tensors: Tensors) -> None:
         for buffer, target, tensor in zip(self._inputs, self._targets, tensors, strict=True):
             target.copy_(tensor if target is buffer else _narrowed(tensor, buffer))
 
-    def replay(self, tensors: Sequence[torch.Tensor]) -> Any:
+    def replay(self, tensors: Tensors) -> Any:
         """Run the graph on new values, on the current stream."""
-        lane = self.lane
-        stream = lane.take_turn()
-        try:
+        with self.lane.turn():
             self._fill(tensors)
-            lane.accelerator.replay_graph(self.graph)
+            self.lane.accelerator.replay_graph(self.graph)
             copies = [output.clone() for output in self._outputs]
-        finally:
-            lane.end_turn(stream)
         return rebuild(self._outline, copies)
 
     def close(self) -> None:
         """Free the graph and its buffers."""
         self._inputs, self._targets, self._outputs = [], [], []
-        self.graph = self._pool = None
+        self.graph, self._pool, self.pure = None, None, False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import threading
 import weakref
@@ -13,10 +14,9 @@ from typing import Any, NamedTuple
 import torch
 
 from opbuild import _torch
-from opbuild.errors import InputError
-from opbuild.models.graphs import modes
+from opbuild.errors import InputError, UnsupportedError
 from opbuild.models.graphs.recording import Lane, Recording, check_results
-from opbuild.models.graphs.scan import Caller, Scan
+from opbuild.models.graphs.scan import Caller
 from opbuild.models.graphs.state import Snapshot, State
 from opbuild.models.graphs.tree import NotCapturableError, Outline, flatten, rebuild
 from opbuild.plugin.accelerator import Accelerator
@@ -28,12 +28,19 @@ _log = logging.getLogger("opbuild.graphs")
 
 # Runners share each device's pool and may close one another's graphs, so they share a lock.
 _lock = threading.Lock()
-_lanes: dict[tuple[Accelerator, torch.device], Lane] = {}
+_lane = functools.cache(Lane)
 _LOCK_WAIT_S = 2.0  # Then run eagerly: the holder may be compiling, or waiting for this thread.
 _MAX_STATES = 8
 _PAYOFF_REPLAYS = 16  # A graph dropped after fewer replays was not worth its capture.
 _MAX_PATIENCE = 64
 _RESTLESS_CALLS = 8
+# What chooses kernels and precision, besides autocast.
+_SETTINGS = (
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.get_default_dtype,
+    *_torch.BACKEND_SETTINGS,
+)
 
 
 class _Thread(threading.local):
@@ -76,6 +83,9 @@ class GraphRunner(Caller):
         watch: More objects to watch, which `function` reaches in some other way.
         max_graphs: How many graphs to keep. The least recently used goes first.
     """
+
+    _adapt: Callable[..., object] = staticmethod(lambda args, kwargs: (args, kwargs))
+    """Gives equivalent arguments that suit a graph better."""
 
     def __init__(
         self, function: Callable[..., Any], *, watch: Iterable[object] = (), max_graphs: int = 16
@@ -157,10 +167,6 @@ class GraphRunner(Caller):
             self._review(call, snapshot, self._adapt(args, kwargs), result)
         return result
 
-    def _adapt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        """Return equivalent `(args, kwargs)` that suit a graph better."""
-        return args, kwargs
-
     def _objection(self, snapshot: Snapshot) -> str | None:
         """Say what in the state rules out graphs."""
         return snapshot.obstacle
@@ -199,41 +205,43 @@ class GraphRunner(Caller):
             return None
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return None
-        key = outline, device, accelerator, modes.settings(device_type)
+        autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
+        key = outline, device, accelerator, autocast, *[get() for get in _SETTINGS]
         return _Call(key, outline, tensors, device, accelerator)
 
     def _run_graph(self, call: _Call) -> tuple[bool, Any]:
         """Return True and the result, or False and the snapshot if a capture may follow."""
         if self._unburied:
             self._bury()
-        snapshot = self._snapshot
+        snapshot, early = self._snapshot, []
         if snapshot is None or not snapshot.memory_holds():
             snapshot = self._rescan()
         else:
+            # The device gets to work while the host finishes the check, unless unknown code may
+            # index by rules that `memory_holds` does not cover.
             recording = self._recordings.get((snapshot.state, call.key))
             if (
                 recording
-                and recording.graph is not None
-                and self._may_go_ahead(recording, snapshot)
+                and recording.pure
+                and not (snapshot.foreign or snapshot.needs_gradients())
             ):
-                # The device gets to work while the host finishes the check.
-                result = recording.replay(call.tensors)
-                if snapshot.rest_holds():
-                    self._count_replay(snapshot.state, call, recording)
-                    return True, result
-                snapshot = self._rescan()
-            elif not snapshot.rest_holds():
-                snapshot = self._rescan()
+                early = [recording.replay(call.tensors)]
+            if not snapshot.rest_holds():
+                snapshot, early = self._rescan(), []
 
         state = snapshot.state
-        if call.key in state.refused or (torch.is_grad_enabled() and snapshot.needs_gradients()):
+        if not early and (call.key in state.refused or snapshot.needs_gradients()):
             return False, None
         recording = self._recordings.get((state, call.key))
         if recording is not None and recording.graph is not None:
-            self._count_replay(state, call, recording)
-            return True, recording.replay(call.tensors)
+            self._recordings.move_to_end((state, call.key))
+            self._replays += 1
+            recording.replays += 1
+            if recording.replays == _PAYOFF_REPLAYS:
+                self._wasted = 0
+            return True, early[0] if early else recording.replay(call.tensors)
         elsewhere = snapshot.devices - {call.device}
-        objection = self._objection(snapshot)
+        objection = self._objection(snapshot) or _lack_of_torch()
         if objection or elsewhere:
             self._warn(objection or f"it holds tensors on {min(map(str, elsewhere))}")
             return False, None
@@ -241,20 +249,6 @@ class GraphRunner(Caller):
         if recording is None and state.sightings(call.key) < patience:
             return False, snapshot
         return True, self._record(call, snapshot, is_new=recording is None)
-
-    @staticmethod
-    def _may_go_ahead(recording: Recording, snapshot: Snapshot) -> bool:
-        # Unknown code may index by rules that `memory_holds` does not cover.
-        if snapshot.foreign or not recording.pure:
-            return False
-        return not (torch.is_grad_enabled() and snapshot.needs_gradients())
-
-    def _count_replay(self, state: State, call: _Call, recording: Recording) -> None:
-        self._recordings.move_to_end((state, call.key))
-        self._replays += 1
-        recording.replays += 1
-        if recording.replays == _PAYOFF_REPLAYS:
-            self._wasted = 0
 
     def _review(self, call: _Call, snapshot: Snapshot, arguments: object, result: object) -> None:
         """After an eager call, note whether a replay could have stood in for it."""
@@ -290,13 +284,10 @@ class GraphRunner(Caller):
             return self._function(*args, **kwargs)
 
         state = snapshot.state
-        lane = _lanes.get((call.accelerator, call.device))
-        if lane is None:
-            lane = _lanes[call.accelerator, call.device] = Lane(call.accelerator, call.device)
         self._recordings.pop((state, call.key), None)
         if len(self._recordings) >= self._max_graphs:
             self._drop([next(iter(self._recordings))])
-        recording = Recording(lane)
+        recording = Recording(_lane(call.accelerator, call.device))
         _thread.recording = True
         try:
             # Only a new call may drop the pool, so a steady set of calls settles.
@@ -323,16 +314,16 @@ class GraphRunner(Caller):
     def _rescan(self) -> Snapshot:
         # The old snapshot may be the last holder of weights that have been removed.
         self._snapshot = None
-        scan = Scan(self._roots())
+        scan = Snapshot(self._roots())
         self._bury()
-        tokens = (*scan.tokens, scan.obstacle)
-        state = self._states.pop(tokens, None) or State(scan, _undertaker(self))
+        tokens, identities = scan.take_description()
+        state = self._states.pop(tokens, None) or State(identities, _undertaker(self))
         self._states[tokens] = state
         if len(self._states) > _MAX_STATES:
             next(iter(self._states.values())).dead = True
             self._bury()
-        self._snapshot = Snapshot(scan, state)
-        return self._snapshot
+        scan.state, self._snapshot = state, scan
+        return scan
 
     def _bury(self) -> None:
         """Drop what belongs to states that cannot come back."""
@@ -342,6 +333,14 @@ class GraphRunner(Caller):
         self._drop([entry for entry in self._recordings if entry[0].dead])
         for tokens in [tokens for tokens, state in self._states.items() if state.dead]:
             del self._states[tokens]
+
+
+def _lack_of_torch() -> str | None:
+    try:
+        _ = _torch.version_of
+    except UnsupportedError as error:
+        return str(error).partition("\n")[0].rstrip(".")
+    return None
 
 
 def _undertaker(runner: GraphRunner) -> Callable[[], None]:

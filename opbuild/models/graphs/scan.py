@@ -66,18 +66,12 @@ class _Same:
         return other is self.value
 
 
-class _SameWhileAlive:
-    """The same, for an object that must not be kept alive."""
-
-    def __init__(self, value: object) -> None:
-        self.value = weakref.ref(value)
-
-    def __eq__(self, other: object) -> bool:
-        return other is not None and other is self.value()
+def _comparable(value: object) -> object:
+    return _Same(value) if type(value) in PLAIN_TENSORS else value
 
 
 def _copy(mapping: Any) -> dict[Any, Any]:
-    return {k: _Same(v) if type(v) in PLAIN_TENSORS else v for k, v in mapping.items()}
+    return {name: _comparable(value) for name, value in mapping.items()}
 
 
 def package_of(code: object) -> str:
@@ -185,10 +179,14 @@ class Scan:
         self.tokens.append(id(value))
         self.identities.append(value)
 
+    def _watch(self, container: object, copy: object) -> None:
+        self.containers.append(container)
+        self.contents.append(copy)
+
     def _probe(self, read: Callable[[], object]) -> None:
         value = read()
         self.probes.append(read)
-        self.readings.append(_Same(value) if type(value) in PLAIN_TENSORS else value)
+        self.readings.append(_comparable(value))
         self._visit(value)
 
     def _note_origin(self, code: Any) -> bool:
@@ -214,8 +212,7 @@ class Scan:
         if not mapping:
             self.empties.append(mapping)
             return
-        self.containers.append(mapping)
-        self.contents.append(_copy(mapping))
+        self._watch(mapping, _copy(mapping))
         if len(mapping) > 1:
             self.ordered.append(mapping)
         for value in list(mapping.values()):
@@ -224,11 +221,9 @@ class Scan:
     def _collection(self, items: Any) -> None:
         self.tokens.append(len(items))
         if not isinstance(items, tuple | frozenset):
-            self.containers.append(items)
-            if isinstance(items, list):
-                self.contents.append([_Same(v) if type(v) in PLAIN_TENSORS else v for v in items])
-            else:
-                self.contents.append(items.copy())
+            self._watch(
+                items, [*map(_comparable, items)] if isinstance(items, list) else items.copy()
+            )
         for item in list(items):
             self._visit(item)
 
@@ -244,7 +239,7 @@ class Scan:
         if isinstance(runner := attributes.get(RUNNER_SLOT), Caller):
             # With no cycle from a model through its runner, `del model` frees its memory at once.
             self.objects[-1] = self.proxies[id(module)] = weakref.proxy(module)
-            self.attributes[-1][RUNNER_SLOT] = _SameWhileAlive(runner)
+            self.attributes[-1][RUNNER_SLOT] = weakref.proxy(runner)
         self._visit(type(module))
         if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
             self.routes.update({id(each): each for each in self._path})
@@ -265,8 +260,7 @@ class Scan:
             for hook in table.values():
                 # These collect hidden states into the call's own result.
                 if getattr(hook, "__module__", "") != "transformers.utils.output_capturing":
-                    self.containers.append(table)
-                    self.contents.append(dict(table))
+                    self._watch(table, dict(table))
                     name = getattr(hook, "__qualname__", type(hook).__qualname__)
                     raise NotCapturableError(
                         f"{self._where()} has the hook {name}, which a replay would skip"
@@ -283,8 +277,7 @@ class Scan:
 
     def _namespace(self, names: Any, *, values: bool = False, patches: bool = False) -> None:
         """Note which callables it holds, and walk into its values or users' patches if asked."""
-        self.containers.append(names)
-        self.contents.append(_copy(names))
+        self._watch(names, _copy(names))
         for name, value in list(names.items()):
             if name.startswith("__") and name not in _CALLED:
                 continue

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 
 import torch
@@ -22,7 +22,7 @@ _REMEMBERED_CALLS = 256
 class State:
     """One value of the state, which may come back. It keeps no weight alive."""
 
-    def __init__(self, scan: Scan, on_death: Callable[[], None]) -> None:
+    def __init__(self, identities: Iterable[object], on_death: Callable[[], None]) -> None:
         self.dead = False
         """Memory or code that its graphs would use has been freed."""
         self.refused: set[Hashable] = set()
@@ -37,7 +37,7 @@ class State:
 
         # An id stands for its object only while that lives.
         self._held: list[object] = []
-        for each in scan.identities:
+        for each in identities:
             try:
                 self._held.append(weakref.ref(each, die))
             except TypeError:
@@ -59,35 +59,36 @@ class State:
         self.refused.discard(call)
 
 
-class Snapshot:
+class Snapshot(Scan):
     """The live objects beside copies of them. Every comparison runs inside the interpreter's C."""
 
-    def __init__(self, scan: Scan, state: State) -> None:
-        self.state = state
-        self.obstacle = scan.obstacle
-        self.foreign = scan.foreign
-        self.tensors = scan.tensors
-        self.devices = {tensor.device for tensor in scan.tensors}
-        self._addresses = list(map(_address, scan.tensors))
-        self._strides = list(map(_stride, scan.tensors))
-        self._forms = list(map(_form, scan.tensors))
-        self._objects, self._attributes = scan.objects, scan.attributes
-        self._types = list(map(_class, scan.objects))
-        self._containers, self._contents = scan.containers, scan.contents
-        self._empties = scan.empties
-        self._ordered, self._orders = scan.ordered, list(map(tuple, scan.ordered))
-        self._probes, self._readings = scan.probes, scan.readings
+    state: State
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        super().__init__(roots)
+        self.devices = {tensor.device for tensor in self.tensors}
+        self._addresses = list(map(_address, self.tensors))
+        self._strides = list(map(_stride, self.tensors))
+        self._forms = list(map(_form, self.tensors))
+        self._types = list(map(_class, self.objects))
+        self._orders = list(map(tuple, self.ordered))
         self._routes = [
-            (scan.proxies.get(id(module), module), table, name, child)
-            for module in scan.routes.values()
+            (self.proxies.get(id(module), module), table, name, child)
+            for module in self.routes.values()
             for table in ("_modules", "_parameters")
             for name, child in vars(module)[table].items()
-            if table == "_parameters" or id(child) in scan.routes
+            if table == "_parameters" or id(child) in self.routes
         ]
 
+    def take_description(self) -> tuple[Hashable, list[object]]:
+        """Return the tokens and the identities, and let go of what would keep a model alive."""
+        description = (*self.tokens, self.obstacle), self.identities
+        del self.tokens, self.identities, self.routes, self._seen, self._path
+        return description
+
     def needs_gradients(self) -> bool:
-        """Tell whether a weight asks for a gradient."""
-        return any(map(_requires_grad, self.tensors))
+        """Tell whether a weight asks for a gradient now."""
+        return torch.is_grad_enabled() and any(map(_requires_grad, self.tensors))
 
     def memory_holds(self) -> bool:
         """Tell whether replaying is harmless, though perhaps out of date.
@@ -109,14 +110,14 @@ class Snapshot:
         try:
             # The copies stand on the left, so that their stand-ins for tensors do the comparing.
             return (
-                self._attributes == list(map(vars, self._objects))
-                and self._contents == self._containers
-                and not any(self._empties)
-                and self._types == list(map(_class, self._objects))
-                and self._orders == list(map(tuple, self._ordered))
+                self.attributes == list(map(vars, self.objects))
+                and self.contents == self.containers
+                and not any(self.empties)
+                and self._types == list(map(_class, self.objects))
+                and self._orders == list(map(tuple, self.ordered))
                 and self._forms == list(map(_form, self.tensors))
                 and self._strides == list(map(_stride, self.tensors))
-                and self._readings == [read() for read in self._probes]
+                and self.readings == [read() for read in self.probes]
             )
         except Exception:
             # Only a value that was replaced has its own __eq__ called, and an array's has no truth.

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import opbuild
 from opbuild.models import GraphRunner
-from tests.models.test_runner import network, replayed
+from tests.models.graphs.test_runner import network, replayed
 
 GAIN = 1.0
 

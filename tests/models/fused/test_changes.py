@@ -17,11 +17,13 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from opbuild.errors import InputError, ToolchainError
-from opbuild.models.fused import batching, fuse, fusion_of, layers, ops
+from opbuild.models.families import block_named
+from opbuild.models.families.stable_diffusion import batching
+from opbuild.models.fused import fuse, fusion_of, layers, ops
 from opbuild.models.fused.forward import stock_name
 from opbuild.ops.spatial import SpatialInference
 from tests.models import pipelines
-from tests.models.test_fused import clip_call, error, noise, unet_call
+from tests.models.families.test_results import clip_call, error, noise, unet_call
 
 call = unet_call()
 RESNET = "up_blocks.1.resnets.0"
@@ -31,7 +33,7 @@ BLOCK = "up_blocks.1.attentions.0.transformer_blocks.0"
 @pytest.fixture(autouse=True)
 def _exact_inference(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(layers, "fuses_products", lambda x: True)
+    monkeypatch.setattr(layers, "fuses_gemms", lambda x: True)
     monkeypatch.setattr(SpatialInference, "has_epilogues", lambda op, x: True)
     with torch.no_grad():
         yield
@@ -224,7 +226,7 @@ def test_torch_compile_traces_a_fused_block_in_one_graph():
     assert error(traced(*inputs), stock(*inputs)) < 2e-5
 
 
-def test_small_products_are_batched_within_one_call_only(twins, monkeypatch):
+def test_small_gemms_are_batched_within_one_call_only(twins, monkeypatch):
     stock, fused = twins
     op, counts = ops.spatial_op(fused.conv_in.bias), []
     linears = op.linears
@@ -345,9 +347,9 @@ def test_an_unknown_block_inside_a_fused_one_meets_row_major_images(path):
 def test_a_class_that_only_shares_a_name_with_a_known_one_is_unknown():
     from diffusers.models.autoencoders import autoencoder_dc, vae
 
-    assert stock_name(vae.Decoder) == "diffusers.Decoder"
-    assert stock_name(autoencoder_dc.Decoder) is None
-    assert stock_name(torch.ao.nn.qat.Linear) is None
+    assert block_named(stock_name(vae.Decoder)).kind == "VAE decoder"
+    assert block_named(stock_name(autoencoder_dc.Decoder)) is None
+    assert stock_name(torch.ao.nn.qat.Linear) != stock_name(nn.Linear)
 
 
 def test_a_unet_of_another_family_keeps_its_results():

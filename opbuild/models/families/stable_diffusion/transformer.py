@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opbuild.models.families.stable_diffusion.batching import has_stock_processor, keys_and_values
 from opbuild.models.fused import layers
-from opbuild.models.fused.batching import has_stock_processor, keys_and_values
 from opbuild.models.fused.forward import is_stock, runs, stock_name
 from opbuild.models.fused.layers import Module
 from opbuild.models.fused.ops import are_plain, attend, spatial_op
@@ -41,10 +41,9 @@ def attention(
     hidden_states: Tensor,
     encoder_hidden_states: Any = None,
     attention_mask: Any = None,
-    **kwargs: Any,
+    *,
+    temb: Any = None,  # Only a spatial norm reads it.
 ) -> Any:
-    if kwargs.keys() - {"temb"}:  # Only a spatial norm reads that one.
-        return NotImplemented
     residual = hidden_states if block.residual_connection else None
     return _attention(block, hidden_states, encoder_hidden_states, attention_mask, residual)
 
@@ -83,7 +82,7 @@ def _attention(
 
 
 def feed_forward_objection(block: Module) -> str | None:
-    if len(block.net) != 3 or not is_stock(block.net[0], "diffusers.GEGLU"):
+    if len(block.net) != 3 or not is_stock(block.net[0], "diffusers.models.activations.GEGLU"):
         return "it is not a plain GEGLU, dropout and projection"
     geglu = block.net[0]
     if "gelu" in geglu.__dict__ or stock_name(type(geglu), "gelu") is None:
@@ -91,8 +90,8 @@ def feed_forward_objection(block: Module) -> str | None:
     return None
 
 
-def feed_forward(block: Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or feed_forward_objection(block):
+def feed_forward(block: Module, hidden_states: Tensor) -> Any:
+    if feed_forward_objection(block):
         return NotImplemented
     return _feed_forward(block, hidden_states, None)
 
@@ -144,14 +143,10 @@ def transformer_block(
     cross_attention_kwargs: Any = None,
     class_labels: Any = None,
     added_cond_kwargs: Any = None,
-    *args: Any,
-    **kwargs: Any,
 ) -> Any:
     x, prompt, extras = hidden_states, encoder_hidden_states, cross_attention_kwargs or {}
     if (
-        args
-        or kwargs
-        or transformer_block_objection(block)
+        transformer_block_objection(block)
         or x.dim() != 3
         or block._chunk_size is not None
         or extras.keys() & {"gligen", "scale"}
@@ -189,11 +184,9 @@ def spatial_transformer(
     attention_mask: Any = None,
     encoder_attention_mask: Any = None,
     return_dict: bool = True,
-    *args: Any,
-    **kwargs: Any,
 ) -> Any:
     image = hidden_states
-    if args or kwargs or spatial_transformer_objection(model):
+    if spatial_transformer_objection(model):
         return NotImplemented
     masks = [
         ((1 - mask.to(image.dtype)) * -10000.0).unsqueeze(1)

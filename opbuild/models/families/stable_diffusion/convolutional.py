@@ -1,18 +1,15 @@
-"""Fused `forward`s of diffusers' resnets, resamplers, up blocks, VAE halves and time embeddings.
-
-Each takes its module and then the stock method's arguments, and returns NotImplemented, before
-doing anything, if the stock method must run.
-"""
+"""Fused `forward`s of the resnets, resamplers, up blocks, VAE halves and time embeddings."""
 
 from __future__ import annotations
 
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opbuild.models.families.stable_diffusion.batching import time_projection
 from opbuild.models.fused import layers
-from opbuild.models.fused.batching import time_projection
 from opbuild.models.fused.forward import runs
 from opbuild.models.fused.layers import Module
 from opbuild.models.fused.ops import build_in_parallel, loaded_spatial_op, spatial_op
@@ -29,8 +26,8 @@ def resnet_objection(block: Module) -> str | None:
     return None
 
 
-def resnet(block: Module, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or not _resnet_fits(block, temb):
+def resnet(block: Module, input_tensor: Tensor, temb: Any) -> Any:
+    if not _resnet_fits(block, temb):
         return NotImplemented
     return _resnet(block, input_tensor, None, temb)
 
@@ -45,8 +42,7 @@ def _resnet(block: Module, x: Tensor, skip: Tensor | None, temb: Tensor | None) 
     norm, shortcut = block.norm1, block.conv_shortcut
     op = None if skip is None else layers.group_norm_op(norm, x, skip)
     if op and shortcut is not None:
-        affine = norm.num_groups, norm.weight, norm.bias, norm.eps
-        hidden = op.group_norm(x, *affine, skip=skip, silu=True)
+        hidden = op.group_norm(x, *layers.affine(norm), skip=skip, silu=True)
     else:
         x, skip = _join(x, skip), None
         hidden = layers.group_norm(norm, x, block.nonlinearity)
@@ -63,10 +59,7 @@ def _resnet(block: Module, x: Tensor, skip: Tensor | None, temb: Tensor | None) 
         and (*shortcut.weight.shape[2:], shortcut.stride[0], shortcut.padding[0]) == (1, 1, 1, 0)
     ):
         second = op.Shortcut(x, shortcut.weight, shortcut.bias, skip)
-        stride, padding = conv.stride[0], conv.padding[0]
-        out = op.conv2d(
-            hidden, conv.weight, conv.bias, stride=stride, padding=padding, shortcut=second
-        )
+        out = op.conv2d(hidden, conv.weight, conv.bias, shortcut=second, **layers.window(conv))
     else:
         out = layers.conv(conv, hidden, layers.conv(shortcut, _join(x, skip)))
     return out if block.output_scale_factor == 1 else out / block.output_scale_factor
@@ -80,31 +73,33 @@ def _first_conv_and_norm(block: Module, x: Tensor, temb: Tensor | None) -> Tenso
     """The convolution's bias and the time embedding are added by the norm, as it reads."""
     conv, norm, bias = block.conv1, block.norm2, None
     if (op := layers.conv_op(conv, x)) and layers.group_norm_op(norm, x):
-        x, bias = (
-            op.conv2d(x, conv.weight, stride=conv.stride[0], padding=conv.padding[0]),
-            conv.bias,
-        )
+        x, bias = op.conv2d(x, conv.weight, **layers.window(conv)), conv.bias
     else:
         x = layers.conv(conv, x)
     shift = None if temb is None else time_projection(block, temb)
     op = layers.group_norm_op(norm, x, shift)
     if op and (shift is None or shift.size(0) in (1, x.size(0))):
-        affine = norm.num_groups, norm.weight, norm.bias, norm.eps
-        return op.group_norm(x, *affine, input_bias=bias, shift=shift, silu=True)
+        return op.group_norm(x, *layers.affine(norm), input_bias=bias, shift=shift, silu=True)
     for added in (bias, shift):
         x = x if added is None else x + added[..., None, None]
     return layers.group_norm(norm, x, block.nonlinearity)
 
 
-def _resnet_on_both(block: Module, x: Tensor, skip: Tensor, temb: Any) -> Tensor:
-    if runs(block, resnet) and _resnet_fits(block, temb):
-        return _resnet(block, x, skip, temb)
-    out: Tensor = block(_join(x, skip), temb)
-    return out
-
-
-def _uses_freeu(block: Module) -> bool:
-    return all(getattr(block, name, None) for name in ("s1", "s2", "b1", "b2"))
+def _up_block(
+    block: Module, x: Tensor, skips: tuple[Tensor, ...], temb: Any, size: Any, **prompt: Any
+) -> Any:
+    if all(getattr(block, name, None) for name in ("s1", "s2", "b1", "b2")):  # FreeU
+        return NotImplemented
+    transformers = block.attentions if prompt else repeat(None)
+    for index, (layer, transformer) in enumerate(zip(block.resnets, transformers, strict=False)):
+        if runs(layer, resnet) and _resnet_fits(layer, temb):
+            x = _resnet(layer, x, skips[-1 - index], temb)
+        else:
+            x = layer(_join(x, skips[-1 - index]), temb)
+        x = x if transformer is None else transformer(x, **prompt, return_dict=False)[0]
+    for upsampler in block.upsamplers or ():
+        x = upsampler(x, size)
+    return x
 
 
 def up_block(
@@ -113,17 +108,8 @@ def up_block(
     res_hidden_states_tuple: tuple[Tensor, ...],
     temb: Any = None,
     upsample_size: Any = None,
-    *args: Any,
-    **kwargs: Any,
 ) -> Any:
-    if args or kwargs or _uses_freeu(block):
-        return NotImplemented
-    for index, layer in enumerate(block.resnets):
-        skip = res_hidden_states_tuple[-1 - index]
-        hidden_states = _resnet_on_both(layer, hidden_states, skip, temb)
-    for upsampler in block.upsamplers or ():
-        hidden_states = upsampler(hidden_states, upsample_size)
-    return hidden_states
+    return _up_block(block, hidden_states, res_hidden_states_tuple, temb, upsample_size)
 
 
 def cross_attention_up_block(
@@ -136,25 +122,14 @@ def cross_attention_up_block(
     upsample_size: Any = None,
     attention_mask: Any = None,
     encoder_attention_mask: Any = None,
-    *args: Any,
-    **kwargs: Any,
 ) -> Any:
-    if args or kwargs or _uses_freeu(block):
-        return NotImplemented
-    for index, (layer, transformer) in enumerate(
-        zip(block.resnets, block.attentions, strict=False)
-    ):
-        hidden_states = transformer(
-            _resnet_on_both(layer, hidden_states, res_hidden_states_tuple[-1 - index], temb),
-            encoder_hidden_states=encoder_hidden_states,
-            cross_attention_kwargs=cross_attention_kwargs,
-            attention_mask=attention_mask,
-            encoder_attention_mask=encoder_attention_mask,
-            return_dict=False,
-        )[0]
-    for upsampler in block.upsamplers or ():
-        hidden_states = upsampler(hidden_states, upsample_size)
-    return hidden_states
+    return _up_block(
+        *(block, hidden_states, res_hidden_states_tuple, temb, upsample_size),
+        encoder_hidden_states=encoder_hidden_states,
+        cross_attention_kwargs=cross_attention_kwargs,
+        attention_mask=attention_mask,
+        encoder_attention_mask=encoder_attention_mask,
+    )
 
 
 def resampler_objection(block: Module) -> str | None:
@@ -165,11 +140,9 @@ def resampler_objection(block: Module) -> str | None:
     return None if getattr(block, "interpolate", True) else "it does not interpolate"
 
 
-def upsample(
-    block: Module, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+def upsample(block: Module, hidden_states: Tensor, output_size: Any = None) -> Any:
     op = spatial_op(hidden_states)
-    if args or kwargs or op is None or hidden_states.dim() != 4 or resampler_objection(block):
+    if op is None or hidden_states.dim() != 4 or resampler_objection(block):
         return NotImplemented
     conv = block.conv if block.name == "conv" else block.Conv2d_0
     doubled = 2 * hidden_states.size(2), 2 * hidden_states.size(3)
@@ -178,8 +151,8 @@ def upsample(
     return layers.conv(conv, op.upsample_nearest(hidden_states, tuple(output_size)))
 
 
-def downsample(block: Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or resampler_objection(block):
+def downsample(block: Module, hidden_states: Tensor) -> Any:
+    if resampler_objection(block):
         return NotImplemented
     return layers.conv(block.conv, hidden_states, pad_end=block.padding == 0)
 
@@ -189,10 +162,8 @@ def _last_layers(half: Module, x: Tensor) -> Tensor:
     return layers.conv(half.conv_out, x).contiguous()
 
 
-def decoder(
-    half: Module, sample: Tensor, latent_embeds: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    if args or kwargs or latent_embeds is not None:
+def decoder(half: Module, sample: Tensor, latent_embeds: Any = None) -> Any:
+    if latent_embeds is not None:
         return NotImplemented
     build_in_parallel(half, sample)
     sample = half.mid_block(layers.conv(half.conv_in, sample), None)
@@ -201,9 +172,7 @@ def decoder(
     return _last_layers(half, sample)
 
 
-def encoder(half: Module, sample: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs:
-        return NotImplemented
+def encoder(half: Module, sample: Tensor) -> Any:
     build_in_parallel(half, sample)
     sample = layers.conv(half.conv_in, sample)
     for block in half.down_blocks:
@@ -211,25 +180,19 @@ def encoder(half: Module, sample: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _last_layers(half, half.mid_block(sample))
 
 
-def timesteps(layer: Module, timesteps: Tensor, *args: Any, **kwargs: Any) -> Any:
+def timesteps(layer: Module, timesteps: Tensor) -> Any:
     width, shift = layer.num_channels, layer.downscale_freq_shift
-    if args or kwargs or timesteps.dim() != 1 or width % 2 or width // 2 == shift:
+    if timesteps.dim() != 1 or width % 2 or width // 2 == shift:
         return NotImplemented
-    op = (
-        loaded_spatial_op(timesteps := timesteps.float())
-        if layers.fuses_products(timesteps)
-        else None
-    )
-    if op is None:
+    op = layers.fuses_gemms(timesteps) and loaded_spatial_op(timesteps := timesteps.float())
+    if not op:
         return NotImplemented
     first = layer.flip_sin_to_cos
     return op.timestep_embedding(timesteps, width, cos_first=first, shift=shift, scale=layer.scale)
 
 
-def time_embedding(
-    block: Module, sample: Tensor, condition: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    if args or kwargs or block.act is None or block.post_act is not None:
+def time_embedding(block: Module, sample: Tensor, condition: Any = None) -> Any:
+    if block.act is None or block.post_act is not None:
         return NotImplemented
     if condition is not None:
         sample = sample + block.cond_proj(condition)

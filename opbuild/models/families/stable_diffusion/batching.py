@@ -1,4 +1,4 @@
-"""Computes the many small products of one UNet call together.
+"""Computes the many small GEMMs of one UNet call together.
 
 Every resnet projects the same time embedding, and every cross-attention projects the same prompt.
 The first to ask triggers them all, in a launch or two. The results last for that one call.
@@ -16,7 +16,10 @@ from opbuild.models.fused.forward import is_untouched, stock_name
 from opbuild.models.fused.layers import Module
 from opbuild.models.fused.ops import build_in_parallel
 
-_MAX_ROWS = 1024  # Larger products fill the device by themselves, and their results are large.
+RESNET = "diffusers.models.resnet.ResnetBlock2D"
+ATTENTION = "diffusers.models.attention_processor.Attention"
+_PROCESSOR = "diffusers.models.attention_processor.AttnProcessor2_0"
+_MAX_ROWS = 1024  # Larger GEMMs fill the device by themselves, and their results are large.
 
 
 class _Batch:
@@ -37,8 +40,8 @@ class _Batch:
             ]
             if ready and x.numel() <= _MAX_ROWS * x.size(-1):
                 source = op.activation(x, "silu") if silu else x
-                products = op.linears(source, [e.weight for e in ready], [e.bias for e in ready])
-                self.results = dict(zip(ready, products, strict=True))
+                outputs = op.linears(source, [e.weight for e in ready], [e.bias for e in ready])
+                self.results = dict(zip(ready, outputs, strict=True))
         return self.results.pop(layer, None) if x is self.input else None
 
 
@@ -46,7 +49,7 @@ _current: ContextVar[tuple[_Batch, _Batch] | None] = ContextVar("batches", defau
 
 
 def has_stock_processor(attention: Module) -> bool:
-    return stock_name(type(attention.processor), "__call__") == "diffusers.AttnProcessor2_0"
+    return stock_name(type(attention.processor), "__call__") == _PROCESSOR
 
 
 def _batches_of(model: Module) -> tuple[_Batch, _Batch] | None:
@@ -59,9 +62,9 @@ def _batches_of(model: Module) -> tuple[_Batch, _Batch] | None:
         # A hook or a processor may change a weight, or still be fetching it, during the call.
         if module is not model and not is_untouched(module):
             return None
-        if name == "diffusers.ResnetBlock2D" and module.time_emb_proj is not None:
+        if name == RESNET and module.time_emb_proj is not None:
             time.layers.append(module.time_emb_proj)
-        elif name == "diffusers.Attention":
+        elif name == ATTENTION:
             if not has_stock_processor(module):
                 return None
             if module.is_cross_attention and module.to_k is not None:
@@ -73,7 +76,7 @@ def batched_model(model: Module, *args: Any, **kwargs: Any) -> Any:
     """The `forward` of a UNet or a ControlNet."""
     sample = args[0] if args else kwargs.get("sample")
     build_in_parallel(model, sample)
-    worthwhile = isinstance(sample, Tensor) and layers.fuses_products(sample)
+    worthwhile = isinstance(sample, Tensor) and layers.fuses_gemms(sample)
     token = _current.set(_batches_of(model) if worthwhile else None)
     try:
         return type(model).forward(model, *args, **kwargs)

@@ -71,11 +71,11 @@ def _exact_inference(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("products", [False, True], ids=["norms only", "products too"])
-def test_a_fused_model_gives_the_stock_result(device, name, products, monkeypatch):
+@pytest.mark.parametrize("gemms", [False, True], ids=["norms only", "GEMMs too"])
+def test_a_fused_model_gives_the_stock_result(device, name, gemms, monkeypatch):
     make, call = MODELS[name]
-    monkeypatch.setattr(layers, "fuses_products", lambda x: products)
-    monkeypatch.setattr(SpatialInference, "has_epilogues", lambda op, x: products)
+    monkeypatch.setattr(layers, "fuses_gemms", lambda x: gemms)
+    monkeypatch.setattr(SpatialInference, "has_epilogues", lambda op, x: gemms)
     model = make().to(device)
     expected = call(model)
     assert fuse(model).left == {}

@@ -1,4 +1,4 @@
-"""Fused `forward`s of transformers' CLIP layers."""
+"""The CLIP text models of transformers."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+from opbuild.models.families.family import Block, Family, Model
 from opbuild.models.fused import layers
 from opbuild.models.fused.forward import is_stock, is_untouched
 from opbuild.models.fused.layers import Module
 from opbuild.models.fused.ops import are_plain, attend, build_in_parallel
 
+_CLIP = "transformers.models.clip.modeling_clip.CLIP"
 # These two take the same masks and return no attention weights.
 _IMPLEMENTATIONS = ("sdpa", "opbuild")
 # transformers hands a model's keyword arguments down to its attention, which ignores these.
@@ -44,12 +46,11 @@ def encoder(module: Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def attention(
-    block: Module, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
+    block: Module, hidden_states: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> Any:
     causal = kwargs.pop("is_causal", None)
     if (
-        args
-        or kwargs.keys() - _IGNORED
+        kwargs.keys() - _IGNORED
         or kwargs.get("output_attentions")
         or block.config._attn_implementation not in _IMPLEMENTATIONS
         or (block.training and block.dropout > 0)
@@ -64,15 +65,28 @@ def attention(
     return layers.linear(block.out_proj, out), None
 
 
-def encoder_layer(
-    layer: Module, hidden_states: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if args:
-        return NotImplemented
+def encoder_layer(layer: Module, hidden_states: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
     normed = layers.layer_norm(layer.layer_norm1, hidden_states)
     change, _ = layer.self_attn(hidden_states=normed, attention_mask=attention_mask, **kwargs)
     x, normed = layers.add_layer_norm(layer.layer_norm2, change, hidden_states)
     mlp = layer.mlp
-    if not is_stock(mlp, "transformers.CLIPMLP"):
+    if not is_stock(mlp, f"{_CLIP}MLP"):
         return x + mlp(normed)
     return layers.linear(mlp.fc2, layers.activated_linear(mlp.fc1, mlp.activation_fn, normed), x)
+
+
+FAMILY = Family(
+    models={f"{_CLIP}TextModel": Model(), f"{_CLIP}TextModelWithProjection": Model()},
+    blocks={
+        f"{_CLIP}TextModelWithProjection": Block(),
+        f"{_CLIP}TextModel": Block("CLIP text model", text_model),
+        f"{_CLIP}TextTransformer": Block("CLIP text model", text_model),
+        f"{_CLIP}Encoder": Block("CLIP encoder", encoder, "layers"),
+        f"{_CLIP}EncoderLayer": Block(
+            "CLIP layer", encoder_layer, "self_attn layer_norm1 mlp layer_norm2"
+        ),
+        f"{_CLIP}Attention": Block(
+            "attention", attention, "k_proj v_proj q_proj out_proj", head_size=lambda b: b.head_dim
+        ),
+    },
+)

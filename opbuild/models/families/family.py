@@ -1,0 +1,49 @@
+"""The record of a family. It names classes by their import paths, and so imports no library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A class that `optimize` looks for, subclasses included."""
+
+    graphed: tuple[str, ...] | None = ("",)
+    """The submodules whose calls are graphed; "" is the model. None leaves it to the wrappers."""
+    adapt: Callable[..., Arguments] = lambda args, kwargs: (args, kwargs)
+    """Gives equivalent arguments that suit a graph better."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """How one exact class is fused. `Block()` only hands tensors on, in any memory layout."""
+
+    kind: str = ""
+    """What the report calls it."""
+    fused: Callable[..., Any] | None = None
+    """Takes the module and `forward`'s arguments. Others, or NotImplemented, run stock."""
+    children: str | None = None
+    """The names that its submodules may have; None for any."""
+    objection: Callable[[Any], str | None] = lambda module: None
+    head_size: Callable[[Any], int] | None = None
+    """For an attention block, so that its kernels are built with the rest."""
+    layers: Mapping[str, Block] = field(default_factory=dict)
+    """Classes that are fused only as its children."""
+    makes_images: bool = False
+    """Its results are channels-last."""
+    returns_row_major: bool = False
+
+
+@dataclass(frozen=True)
+class Family:
+    models: Mapping[str, Model]
+    blocks: Mapping[str, Block]
+    image_slots: Collection[str] = ()
+    """A child under one of these names is handed the image that flows through the model."""
+    output_slots: Collection[str] = ()
+    """The caller receives what these children return, so it is row-major."""
