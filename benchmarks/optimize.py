@@ -15,7 +15,6 @@ import json
 import multiprocessing
 import os
 import tempfile
-import time
 import types
 
 import torch
@@ -25,10 +24,12 @@ from opbuild.models import GraphRunner
 
 if __package__:
     from .architectures import TITLES, build, example_inputs, run
-    from .wrappers import MIB, median_ms, relative_error
+    from .timing import median_seconds, stopwatch
+    from .wrappers import MIB, relative_error
 else:
     from architectures import TITLES, build, example_inputs, run
-    from wrappers import MIB, median_ms, relative_error
+    from timing import median_seconds, stopwatch
+    from wrappers import MIB, relative_error
 
 WAYS = ("eager", "graph only", "torch.compile", "opbuild")
 _subject = types.SimpleNamespace()  # What this worker process measures.
@@ -67,17 +68,7 @@ def _call(inputs=None):
         return run(_subject.name, _subject.model, inputs or _subject.inputs)
 
 
-def stopwatch(call):
-    """Return the seconds until a call's result is ready."""
-    synchronize = opbuild.get_accelerator().synchronize
-    synchronize()
-    start = time.perf_counter()
-    call()
-    synchronize()
-    return time.perf_counter() - start
-
-
-def start(name, way, caches, tiny, watch=stopwatch):
+def start(name, way, caches, tiny):
     """Load a model, speed it up and warm it. Return the seconds from loaded to first result."""
     for variable in ("OPBUILD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         os.environ[variable] = os.path.join(caches, name, way, variable)
@@ -92,31 +83,31 @@ def start(name, way, caches, tiny, watch=stopwatch):
         "torch.compile": _compile,
         "opbuild": lambda name, model: opbuild.optimize(model),
     }[way]
-    seconds = watch(lambda: (speed_up(name, _subject.model), _call()))
+    seconds = stopwatch(lambda: (speed_up(name, _subject.model), _call()))
     for _ in range(2):
         _call()
     opbuild.get_accelerator().empty_cache()
     return seconds
 
 
-def measure(timer=median_ms):
+def measure():
     """Return the time, the peak memory and the result of a warm call."""
     accelerator = opbuild.get_accelerator()
     accelerator.reset_peak_memory_stats()
     result = _call().float().cpu().numpy()
     return {
-        "ms": timer(_call, 0.2),
+        "ms": 1e3 * median_seconds(_call, seconds=0.2),
         # A graph's pool counts as reserved and not as allocated, so only this figure is fair.
         "peak_mib": accelerator.max_memory_reserved() / MIB,
         "result": result,
     }
 
 
-def new_size(watch=stopwatch):
+def new_size():
     """Return the seconds to the first result at a size that has not been seen."""
     size = 12 if _subject.tiny else (96, 72)
     inputs = example_inputs(_subject.name, *_device_and_dtype(), size, _subject.tiny)
-    return watch(lambda: _call(inputs))
+    return stopwatch(lambda: _call(inputs))
 
 
 def peak_so_far():
@@ -162,9 +153,9 @@ def worker():
 class Run:
     """The results so far, as `table[model][way][figure]`, and the steps that fill them in."""
 
-    def __init__(self, models, caches, tiny=False, timer=median_ms):
+    def __init__(self, models, caches, tiny=False):
         self.table = {name: {way: {} for way in WAYS} for name in models}
-        self._caches, self._tiny, self._timer = caches, tiny, timer
+        self._caches, self._tiny = caches, tiny
         self._cold = {}
         self._references = {}
 
@@ -183,15 +174,15 @@ class Run:
         with self._cold[name, "torch.compile"][0] as process:
             self._measure(process, name, "torch.compile")
 
-    def time_fresh(self, name, way, watch=stopwatch):
+    def time_fresh(self, name, way):
         figures = self.table[name][way]
         with worker() as process:
-            figures["warm_s"] = process.apply(start, (name, way, self._caches, self._tiny, watch))
+            figures["warm_s"] = process.apply(start, (name, way, self._caches, self._tiny))
             if way == "opbuild":
                 figures["start_peak_mib"] = process.apply(peak_so_far)
             self._measure(process, name, way)
             if way == "opbuild" and name != "clip":
-                figures["new_size_s"] = process.apply(new_size, (watch,))
+                figures["new_size_s"] = process.apply(new_size)
 
     def find_reference(self, name):
         with worker() as process:
@@ -201,7 +192,7 @@ class Run:
         self.table[name]["eager"]["start_peak_mib"] = peak
 
     def _measure(self, process, name, way):
-        figures = process.apply(measure, (self._timer,))
+        figures = process.apply(measure)
         result = torch.from_numpy(figures.pop("result"))
         self.table[name][way] |= figures | {"error": relative_error(result, self._references[name])}
 

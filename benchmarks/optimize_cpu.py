@@ -5,7 +5,7 @@ python benchmarks/optimize_cpu.py --size 32
 
 import argparse
 import copy
-import time
+from functools import partial
 
 import torch
 
@@ -13,16 +13,12 @@ import opbuild
 
 if __package__:
     from .architectures import build, example_inputs, run
+    from .timing import take_turns
 else:
     from architectures import build, example_inputs, run
+    from timing import take_turns
 
 REPEATS = {"clip": 15, "vae": 3, "sd15_unet": 3}
-
-
-def seconds(name, model, inputs):
-    start = time.perf_counter()
-    run(name, model, inputs)
-    return time.perf_counter() - start
 
 
 @torch.no_grad()
@@ -37,9 +33,8 @@ def main():
         stock = build(name, "cpu", torch.float32)
         models = stock, opbuild.optimize(copy.deepcopy(stock))
         inputs = example_inputs(name, "cpu", torch.float32, size)
-        # Taking turns spreads a busy machine's noise over both.
-        rounds = [[seconds(name, model, inputs) for model in models] for _ in range(repeats)]
-        before, after = (1e3 * min(times) for times in zip(*rounds, strict=True))
+        calls = [partial(run, name, model, inputs) for model in models]
+        before, after = (1e3 * min(times) for times in take_turns(calls, repeats))
         print(f"{name:12}{before:10.0f}{after:12.0f}{before / after:9.2f}x", flush=True)
 
 

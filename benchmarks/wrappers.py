@@ -6,8 +6,7 @@ python benchmarks/wrappers.py
 import argparse
 import copy
 import random
-import statistics
-import time
+from functools import partial
 
 import torch
 
@@ -16,24 +15,13 @@ from opbuild.models import GraphedClipEncoder, GraphedUNet, GraphedVAE
 
 if __package__:
     from .architectures import TITLES, build, example_inputs, run
+    from .timing import median_seconds
 else:
     from architectures import TITLES, build, example_inputs, run
+    from timing import median_seconds
 
 WRAPPERS = {"clip": GraphedClipEncoder, "sd15_unet": GraphedUNet, "vae": GraphedVAE}
 MIB = 1 << 20
-
-
-def median_ms(call, seconds):
-    """Return the median wall time of a synchronised call, from at least three."""
-    synchronize = opbuild.get_accelerator().synchronize
-    times, end = [], time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < end:
-        synchronize()
-        start = time.perf_counter()
-        call()
-        synchronize()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
 
 
 def relative_error(result, reference):
@@ -41,14 +29,15 @@ def relative_error(result, reference):
 
 
 @torch.no_grad()
-def speed(name, device, dtype, tiny, timer=median_ms):
+def speed(name, device, dtype, tiny):
     """Return the eager and the wrapped time, and the relative difference of their results."""
     stock = build(name, device, dtype, tiny)
     wrapped = WRAPPERS[name](copy.deepcopy(stock))
     inputs = example_inputs(name, device, dtype, tiny=tiny)
     for _ in range(4):
         expected, got = run(name, stock, inputs), run(name, wrapped, inputs)
-    times = [timer(lambda m=model: run(name, m, inputs), 0.4) for model in (stock, wrapped)]
+    calls = [partial(run, name, model, inputs) for model in (stock, wrapped)]
+    times = [1e3 * median_seconds(call, seconds=0.4) for call in calls]
     return *times, relative_error(got, expected)
 
 
@@ -70,7 +59,7 @@ def memory(device, dtype, tiny, passes=3):
         random.Random(index).shuffle(sizes)
 
 
-def main(arguments=None, timer=median_ms):
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="small models, to try the script out")
     parser.add_argument("--only", choices=["speed", "memory"])
@@ -82,7 +71,7 @@ def main(arguments=None, timer=median_ms):
         torch.backends.cudnn.benchmark = True
         print(f"{'':22}{'eager ms':>10}{'wrapped ms':>12}{'speed-up':>10}{'difference':>12}")
         for name in WRAPPERS:
-            eager, ours, error = speed(name, device, dtype, options.tiny, timer)
+            eager, ours, error = speed(name, device, dtype, options.tiny)
             row = f"{TITLES[name]:22}{eager:10.2f}{ours:12.2f}{eager / ours:9.2f}x{error:12.1e}"
             print(row, flush=True)
     if options.only != "speed":

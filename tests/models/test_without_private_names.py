@@ -28,7 +28,8 @@ def check(title):
     ours, wrapper = opbuild.optimize(copy.deepcopy(stock)), GraphedUNet(copy.deepcopy(stock))
     for model in (ours, wrapper) * 3:
         torch.testing.assert_close(model(x), stock(x), rtol=1e-4, atol=1e-4)
-    print(title, wrapper.graph_stats["forward"].replays, repr(str(opbuild.optimization_report(ours))))
+    report = opbuild.optimization_report(ours)
+    print(title, wrapper.graph_stats["forward"].replays, repr(str(report)))
 
 def without(*names):
     # torch itself still needs them, so they are gone only while opbuild looks.

@@ -1,4 +1,4 @@
-"""Wrote `models.pt.xz`, with opbuild 0.1 on the path. The sample is frozen: do not make it again."""
+"""Wrote `models.pt.xz`, before compression, with opbuild 0.1. Do not make the sample again."""
 
 import sys
 
