@@ -44,9 +44,9 @@ class SpatialInferenceBuilder(TorchCPUOpBuilder):
 
     def bind(self) -> SpatialInference:
         from opbuild.ops.spatial import SpatialInference
-        from opbuild.ops.spatial.cpu.kernels import CpuKernels
+        from opbuild.ops.spatial.native import NativeKernels
 
-        return SpatialInference("cpu", CpuKernels(partial(self.kernels, USE_AVX2=_has_avx2())))
+        return SpatialInference("cpu", NativeKernels(partial(self.kernels, USE_AVX2=_has_avx2())))
 
 
 def _has_avx2() -> int:

@@ -29,24 +29,22 @@ class SpatialInferenceBuilder(CUDAOpBuilder):
 
     def parts(self) -> list[OpBuilder]:
         for_hopper = any(targets.split_arch(arch)[0] == (9, 0) for arch in self.cuda_archs())
-        return [_HopperProductsBuilder()] if for_hopper else []
+        return [_HopperGemmBuilder()] if for_hopper else []
 
     def bind(self) -> SpatialInference:
         from opbuild.ops.spatial import SpatialInference
-        from opbuild.ops.spatial.hopper.kernels import HopperKernels
+        from opbuild.ops.spatial.cuda.kernels import CudaKernels
 
-        return SpatialInference(
-            "cuda", HopperKernels(self.kernels, _HopperProductsBuilder().kernels)
-        )
+        return SpatialInference("cuda", CudaKernels(self.kernels, _HopperGemmBuilder().kernels))
 
 
-class _HopperProductsBuilder(CUDAOpBuilder):
+class _HopperGemmBuilder(CUDAOpBuilder):
     """Convolutions and linear layers in fp16 and bf16."""
 
-    NAME = "spatial_products"
+    NAME = "spatial_gemm"
 
     def sources(self) -> list[Path]:
-        names = ("product", "reshape", "tiles_narrow", "tiles_medium", "tiles_large", "tiles_turns")
+        names = ("gemm", "reshape", "tiles_narrow", "tiles_medium", "tiles_large", "tiles_turns")
         return [op_source(f"spatial/hopper/{name}.cu") for name in names]
 
     def cuda_archs(self) -> tuple[str, ...]:

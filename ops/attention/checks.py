@@ -11,8 +11,8 @@ from torch import Tensor
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.ops.attention.protocol import Problem, Strides
 from opbuild.ops.attention.reference import default_scale
+from opbuild.ops.checks import FLOATS, check_dense
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_DIM = 512
 
 
@@ -21,15 +21,8 @@ def check_types(
 ) -> None:
     """Refuse arguments of the wrong Python type."""
     for name, tensor in (("q", q), ("k", k), ("v", v), ("mask", mask)):
-        if name == "mask" and tensor is None:
-            continue
-        if not isinstance(tensor, Tensor):
-            raise InputError(f"attention: {name} must be a tensor, not {type(tensor).__name__}.")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise InputError(
-                f"attention: {name} must be a dense tensor, and it is sparse or nested. "
-                "Make it dense, or pad it and pass a mask."
-            )
+        if name != "mask" or tensor is not None:
+            check_dense(f"attention: {name}", tensor, "Make it dense, or pad it and pass a mask.")
     if not isinstance(causal, (int, torch.SymBool)):
         raise InputError(f"attention: causal must be True or False, not {type(causal).__name__}.")
     if scale is not None and not isinstance(scale, (float, int, Real, torch.SymFloat)):
@@ -128,7 +121,7 @@ def _check_placement(q: Tensor, k: Tensor, v: Tensor) -> None:
             f"attention: q, k and v must have one dtype; they are {q.dtype}, {k.dtype} and "
             f"{v.dtype}. Convert them with .to(dtype)."
         )
-    if q.dtype not in DTYPES:
+    if q.dtype not in FLOATS:
         raise InputError(
             f"attention: the dtype must be float16, bfloat16 or float32, and it is {q.dtype}. "
             "Convert q, k and v with .to(dtype)."

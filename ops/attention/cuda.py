@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 
 from opbuild.errors import BuildError
-from opbuild.ops.attention.gpu import HOPPER, Gpu, gpu_of
 from opbuild.ops.attention.protocol import Kernel, Problem
+from opbuild.ops.gpu import HOPPER, Gpu, gpu_of
 
 if TYPE_CHECKING:
     from opbuild.ops.attention.hopper import HopperKernels

@@ -12,7 +12,6 @@ from torch import Tensor
 from opbuild import _torch
 from opbuild.errors import InputError
 from opbuild.ops.attention.checks import (
-    DTYPES,
     MAX_HEAD_DIM,
     check_types,
     describe,
@@ -21,6 +20,7 @@ from opbuild.ops.attention.checks import (
 )
 from opbuild.ops.attention.protocol import Kernel, Kernels, Problem, Strides
 from opbuild.ops.attention.reference import ReferenceKernels
+from opbuild.ops.checks import FLOATS
 from opbuild.ops.library import Op, define, needs_dispatcher
 
 _log = logging.getLogger("opbuild.attention")
@@ -71,9 +71,12 @@ class Attention(Op[Kernels]):
         The result is `[B, H, Sq, Dv]`, laid out so that `.transpose(1, 2)` is contiguous.
         """
         if _any_autocast():
-            return self._autocast(q, k, v, mask, causal, scale)
+            check_types(q, k, v, mask, causal, scale)
+            q, k, v, mask = _cast(q, k, v, mask)
         if needs_dispatcher(q, k, v, mask):
-            return self._dispatch(q, k, v, mask, causal, scale)
+            check_types(q, k, v, mask, causal, scale)
+            out: Tensor = _registered(q, k, v, mask, bool(causal), scale, self.backend)
+            return out
         return self._run(q, k, v, mask, causal, scale)
 
     def kernel_name(
@@ -97,26 +100,10 @@ class Attention(Op[Kernels]):
         Running them is optional: a call builds what it lacks.
         """
         jobs = getattr(self.kernels, "build_jobs", None)
-        usable = dtype in DTYPES and 0 < head_dim <= MAX_HEAD_DIM
+        usable = dtype in FLOATS and 0 < head_dim <= MAX_HEAD_DIM
         if jobs is None or not usable or self._device_type not in (None, device.type):
             return []
         return list(jobs(head_dim, dtype, device))
-
-    def _autocast(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: Any
-    ) -> Tensor:
-        check_types(q, k, v, mask, causal, scale)
-        q, k, v, mask = _cast(q, k, v, mask)
-        if needs_dispatcher(q, k, v, mask):
-            return self._dispatch(q, k, v, mask, causal, scale)
-        return self._run(q, k, v, mask, causal, scale)
-
-    def _dispatch(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: Any
-    ) -> Tensor:
-        check_types(q, k, v, mask, causal, scale)
-        out: Tensor = _registered(q, k, v, mask, bool(causal), scale, self.backend)
-        return out
 
     def _run(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: Any
@@ -216,16 +203,7 @@ def _cast(
     return cast(q), cast(k), cast(v), None if mask is None else cast(mask)
 
 
-def _real(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: Any, backend: str
-) -> Tensor:
-    front: Attention = Attention.of(backend)
-    return front._run(q, k, v, mask, causal, scale)
-
-
-def _fake(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: Any, backend: str
-) -> Tensor:
+def _fake(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: object) -> Tensor:
     shape = output_shape(q, k, v, mask)
     return q.new_empty_strided(shape, output_strides(shape))
 
@@ -233,6 +211,6 @@ def _fake(
 _registered = define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale, str backend)"
     " -> Tensor",
-    _real,
+    lambda *arguments: Attention.of(arguments[-1])._run(*arguments[:-1]),
     _fake,
 )

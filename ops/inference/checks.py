@@ -8,18 +8,16 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import InputError
-from opbuild.ops.workspace.checks import check_count, check_dense
-
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+from opbuild.ops.checks import FLOATS, check_count, check_dense, shown
 
 
 def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, absmax: Tensor | None) -> None:
-    """Refuse a product whose operands do not fit."""
+    """Refuse a GEMM whose operands do not fit."""
     check_dense("input", x)
     check_dense("weight", weight)
     if x.dim() == 0 or weight.dim() != 2 or x.size(-1) != weight.size(0):
         raise InputError(
-            f"linear: the input is {_shown(x)} and the weight is {_shown(weight)}. The weight must "
+            f"linear: the input is {shown(x)} and the weight is {shown(weight)}. The weight must "
             "be [in, out]; for an nn.Linear's, pass weight.t()."
         )
     if absmax is not None:
@@ -31,14 +29,14 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, absmax: Tensor 
     if bias is not None:
         check_dense("bias", bias)
         if bias.shape != weight.shape[1:]:
-            raise InputError(f"linear: the bias must be [{weight.size(1)}]; it is {_shown(bias)}.")
+            raise InputError(f"linear: the bias must be [{weight.size(1)}]; it is {shown(bias)}.")
     for name, other in (("weight", weight if absmax is None else absmax), ("bias", bias)):
         if other is not None and (
             other.device != x.device
             or (other.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type))
         ):
             raise InputError(
-                f"linear: the input is {_shown(x)} and the {name} is {_shown(other)}. Give them "
+                f"linear: the input is {shown(x)} and the {name} is {shown(other)}. Give them "
                 "one dtype and device with .to()."
             )
 
@@ -54,7 +52,7 @@ def check_quantized(weight: Tensor, absmax: Tensor) -> None:
     ):
         raise InputError(
             "A quantised weight is int8 [in, out], with absmax [out] on the same device; these "
-            f"are {_shown(weight)} and {_shown(absmax)}."
+            f"are {shown(weight)} and {shown(absmax)}."
         )
 
 
@@ -72,7 +70,7 @@ def check_split(query: Tensor, key: Tensor, value: Tensor, heads: int, pad_to: i
             )
         if (x.dtype, x.device) != (query.dtype, query.device):
             raise InputError(
-                f"query is {_shown(query)} and {name} is {_shown(x)}. Give them one dtype and "
+                f"query is {shown(query)} and {name} is {shown(x)}. Give them one dtype and "
                 "device with .to()."
             )
 
@@ -107,18 +105,14 @@ def checked_positions(positions: Tensor, qkv: Tensor) -> Tensor:
     ):
         raise InputError(
             f"Positions must be int32 or int64 on {qkv.device}, one for each new token: "
-            f"[{batch}, {tokens}] or [{tokens}]. These are {_shown(positions)}."
+            f"[{batch}, {tokens}] or [{tokens}]. These are {shown(positions)}."
         )
     return positions.long().expand(batch, tokens)
 
 
 def _check_float(name: str, x: Tensor, dims: int, layout: str) -> None:
     check_dense(name, x)
-    if x.dim() != dims or x.dtype not in _FLOATS:
+    if x.dim() != dims or x.dtype not in FLOATS:
         raise InputError(
-            f"{name} must be {layout} in float32, float16 or bfloat16; it is {_shown(x)}."
+            f"{name} must be {layout} in float32, float16 or bfloat16; it is {shown(x)}."
         )
-
-
-def _shown(x: Tensor) -> str:
-    return f"{list(x.shape)} {x.dtype} on {x.device}"

@@ -1,13 +1,14 @@
-"""The front of the inference op. Matrix products go to torch, and the rest to the kernels."""
+"""The front of the inference op. GEMMs go to torch, and the rest to the kernels."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from opbuild.ops.inference import checks
+from opbuild.ops.inference.reference import ReferenceKernels
 from opbuild.ops.library import Op, define, needs_dispatcher
 from opbuild.ops.workspace import blocks
 from opbuild.ops.workspace.checks import check_counter
@@ -19,31 +20,7 @@ if TYPE_CHECKING:
 Triple = tuple[Tensor, Tensor, Tensor]
 
 
-class Kernels(Protocol):
-    """What a back end brings. `reference.py` gives the meaning."""
-
-    def split_heads(
-        self, q: Tensor, k: Tensor, v: Tensor, q_out: Tensor, k_out: Tensor, v_out: Tensor, /
-    ) -> None: ...
-
-    def rotate_append(
-        self,
-        qkv: Tensor,
-        query: Tensor,
-        block: Tensor,
-        end: int,
-        counter: Tensor | None,
-        positions: Tensor | None,
-        rotary_dim: int,
-        interleaved: bool,
-        theta: float,
-        /,
-    ) -> None: ...
-
-    def dequantize(self, weight: Tensor, absmax: Tensor, out: Tensor, /) -> None: ...
-
-
-class Inference(Op[Kernels]):
+class Inference(Op[ReferenceKernels]):
     """What an `InferenceBuilder` loads. Activations are float32, float16 or bfloat16."""
 
     def linear(
@@ -130,23 +107,11 @@ class Inference(Op[Kernels]):
         self.kernels.split_heads(q, k, v, *out)
         return out
 
-    def _rotate_append(
-        self,
-        qkv: Tensor,
-        query: Tensor,
-        block: Tensor,
-        end: int,
-        counter: Tensor | None,
-        positions: Tensor | None,
-        rotary_dim: int,
-        interleaved: bool,
-        theta: float,
-    ) -> None:
+    def _rotate_append(self, qkv: Tensor, *rest: Any) -> None:
+        _, block, _, counter, *_ = rest
         check_counter(counter, qkv.size(2), block)
         blocks.protect(block)
-        self.kernels.rotate_append(
-            dense_rows(qkv), query, block, end, counter, positions, rotary_dim, interleaved, theta
-        )
+        self.kernels.rotate_append(dense_rows(qkv), *rest)
 
 
 def _empty_heads(q: Tensor, k: Tensor, v: Tensor, heads: int, pad_to: int) -> Triple:

@@ -54,28 +54,16 @@ void rotate_tokens(const Rotation& p, int64_t begin, int64_t end) {
 
 }  // namespace
 
-void split_heads(Tensor q, Tensor k, Tensor v, MutableTensor q_out, MutableTensor k_out,
-                 MutableTensor v_out) {
-  workspace::run(inference::plan_split({q, k, v}, {q_out, k_out, v_out}));
-}
-
-void rotate_append(Tensor qkv, MutableTensor query, MutableTensor block, int64_t end,
-                   std::optional<Tensor> counter, std::optional<Tensor> positions, int rotary_dim,
-                   bool interleaved, double theta) {
-  const Rotation p = inference::plan_rotation(qkv, query, block, end, counter, positions,
-                                              rotary_dim, interleaved, theta);
-  if (qkv.numel() == 0) return;
-  inference::with_float_type<Half, BFloat16>(qkv, [&](auto type) {
+void inference::rotate(const Rotation& p, const Tensor& qkv) {
+  with_float_type<Half, BFloat16>(qkv, [&](auto type) {
     const int64_t grain = kBytesPerThread / (p.all_heads() * p.size * sizeof type);
     parallel_for(p.batch * p.place.tokens, grain,
                  [&](int64_t from, int64_t to) { rotate_tokens<decltype(type)>(p, from, to); });
   });
 }
 
-void dequantize(Tensor weight, Tensor absmax, MutableTensor out) {
-  if (weight.numel() == 0) return;
-  inference::check_dequantize(weight, absmax, out);
-  inference::with_float_type<Half, BFloat16>(out, [&](auto type) {
+void inference::scale(const Tensor& weight, const Tensor& absmax, const MutableTensor& out) {
+  with_float_type<Half, BFloat16>(out, [&](auto type) {
     using T = decltype(type);
     const int64_t columns = weight.size(1), stride = weight.stride(0);
     const int8_t* levels = weight.data<int8_t>();
@@ -89,7 +77,3 @@ void dequantize(Tensor weight, Tensor absmax, MutableTensor out) {
     });
   });
 }
-
-OPBUILD_EXPORT(split_heads);
-OPBUILD_EXPORT(rotate_append);
-OPBUILD_EXPORT(dequantize);

@@ -1,12 +1,12 @@
 // The inference kernels on CUDA. All are bound by memory bandwidth: each element is read once and
 // written once, 16 bytes to a thread where sizes and addresses allow, else one element.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+#include <opbuild/device/dtypes.cuh>
 
 #include "../workspace/copy_cuda.cuh"
 #include "problems.h"
 
 using namespace opbuild;
+using device::Pack;
 using inference::Rotation;
 using workspace::blocks_for;
 using workspace::kThreads;
@@ -17,37 +17,32 @@ namespace {
 constexpr int64_t kFewTokens = 512;
 constexpr int kMaxRotaryDim = 48 * 1024 / sizeof(float);
 
-template <class T, int N>
-struct alignas(N * sizeof(T)) Pack {
-  T items[N];
-};
-
 // The pack at `column` of a head, turned. `angles` holds each pair's (cos, sin).
 template <class T, int N>
 __device__ Pack<T, N> turn(const T* head, int column, const float2* angles, const Rotation& p) {
   using Packed = Pack<T, N>;
-  const Packed x = *reinterpret_cast<const Packed*>(head + column);
+  const Packed x = Packed::load(head + column);
   const int pairs = p.rotary_dim / 2;
-  Packed out;
+  float out[N];
   if (p.interleaved) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float other = N > 1 ? x.items[(i ^ 1) % N] : head[column ^ 1];
+      const float other = N > 1 ? x[(i ^ 1) % N] : float(head[column ^ 1]);
       const float2 angle = angles[(column + i) / 2];
-      out.items[i] = float(x.items[i]) * angle.x + ((column + i) & 1 ? other : -other) * angle.y;
+      out[i] = x[i] * angle.x + ((column + i) & 1 ? other : -other) * angle.y;
     }
   } else {
     const bool second = column >= pairs;
     const int pair = second ? column - pairs : column;
-    const Packed others = *reinterpret_cast<const Packed*>(head + (second ? pair : pair + pairs));
+    const Packed others = Packed::load(head + (second ? pair : pair + pairs));
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float other = others.items[i];
+      const float other = others[i];
       const float2 angle = angles[pair + i];
-      out.items[i] = float(x.items[i]) * angle.x + (second ? other : -other) * angle.y;
+      out[i] = x[i] * angle.x + (second ? other : -other) * angle.y;
     }
   }
-  return out;
+  return Packed::round(out);
 }
 
 // blockIdx.x takes tokens. A block finds its token's angles once, and all heads share them.
@@ -69,14 +64,13 @@ __global__ void __launch_bounds__(kThreads) rotate_tokens(const __grid_constant_
       const T* x = reinterpret_cast<const T*>(p.qkv.at(b, head, t));
       Packed out;
       if (first_row < 0) {
-#pragma unroll
-        for (T& item : out.items) item = NAN;
+        memset(&out, 0xff, sizeof out);  // NaN in every float type.
       } else if (column < p.turned(head)) {
         out = turn<T, N>(x, column, angles, p);
       } else {
-        out = *reinterpret_cast<const Packed*>(x + column);
+        out = Packed::load(x + column);
       }
-      *reinterpret_cast<Packed*>(p.destination(b, head, t, first_row) + column * sizeof(T)) = out;
+      out.store(reinterpret_cast<T*>(p.destination(b, head, t, first_row)) + column);
     }
     __syncthreads();
   }
@@ -89,11 +83,12 @@ __global__ void __launch_bounds__(kThreads)
   for (uint64_t i = uint64_t{blockIdx.x} * kThreads + threadIdx.x; i < total;
        i += uint64_t{gridDim.x} * kThreads) {
     const uint64_t row = i / packs, pack = i - row * packs;
-    const auto levels = reinterpret_cast<const Pack<int8_t, N>*>(weight + row * stride)[pack];
-    Pack<T, N> x = reinterpret_cast<const Pack<T, N>*>(absmax)[pack];
+    const auto levels = Pack<int8_t, N>::load(weight + row * stride + pack * N);
+    const auto range = Pack<T, N>::load(absmax + pack * N);
+    float values[N];
 #pragma unroll
-    for (int j = 0; j < N; ++j) x.items[j] = levels.items[j] * (float(x.items[j]) * (1.f / 127));
-    reinterpret_cast<Pack<T, N>*>(out)[i] = x;
+    for (int j = 0; j < N; ++j) values[j] = levels[j] * (range[j] * (1.f / 127));
+    Pack<T, N>::round(values).store(out + i * N);
   }
 }
 
@@ -101,37 +96,25 @@ uint64_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(point
 
 }  // namespace
 
-void split_heads(Tensor q, Tensor k, Tensor v, MutableTensor q_out, MutableTensor k_out,
-                 MutableTensor v_out) {
-  workspace::run(inference::plan_split({q, k, v}, {q_out, k_out, v_out}));
-}
-
-void rotate_append(Tensor qkv, MutableTensor query, MutableTensor block, int64_t end,
-                   std::optional<Tensor> counter, std::optional<Tensor> positions, int rotary_dim,
-                   bool interleaved, double theta) {
-  const Rotation p = inference::plan_rotation(qkv, query, block, end, counter, positions,
-                                              rotary_dim, interleaved, theta);
-  OPBUILD_CHECK(rotary_dim <= kMaxRotaryDim, "rotary_dim must be at most %d.", kMaxRotaryDim);
-  if (qkv.numel() == 0) return;
-  inference::with_float_type<__half, __nv_bfloat16>(qkv, [&](auto type) {
+void inference::rotate(const Rotation& p, const Tensor& qkv) {
+  OPBUILD_CHECK(p.rotary_dim <= kMaxRotaryDim, "rotary_dim must be at most %d.", kMaxRotaryDim);
+  with_float_type<__half, __nv_bfloat16>(qkv, [&](auto type) {
     using T = decltype(type);
     constexpr int kWide = 16 / sizeof(T);
     const uint64_t bits = p.qkv.address_bits() | p.query.address_bits() | p.keys.address_bits() |
                           p.values.address_bits() | p.size * sizeof(T) |
-                          rotary_dim / (interleaved ? 1 : 2) * sizeof(T);
+                          p.rotary_dim / (p.interleaved ? 1 : 2) * sizeof(T);
     const bool wide = bits % 16 == 0;
     const int64_t tokens = p.batch * p.place.tokens;
     const unsigned parts = blocks_for(p.all_heads() * p.size / (wide ? kWide : 1));
     const dim3 grid(blocks_for(tokens, 1), tokens >= kFewTokens ? 1 : parts < 64 ? parts : 64);
     const auto kernel = wide ? rotate_tokens<T, kWide> : rotate_tokens<T, 1>;
-    kernel<<<grid, kThreads, rotary_dim * sizeof(float), current_stream()>>>(p);
+    kernel<<<grid, kThreads, p.rotary_dim * sizeof(float), current_stream()>>>(p);
   });
 }
 
-void dequantize(Tensor weight, Tensor absmax, MutableTensor out) {
-  if (weight.numel() == 0) return;
-  inference::check_dequantize(weight, absmax, out);
-  inference::with_float_type<__half, __nv_bfloat16>(out, [&](auto type) {
+void inference::scale(const Tensor& weight, const Tensor& absmax, const MutableTensor& out) {
+  with_float_type<__half, __nv_bfloat16>(out, [&](auto type) {
     using T = decltype(type);
     constexpr int kWide = 16 / sizeof(T);
     const bool wide = (address(absmax.data_ptr()) | address(out.data_ptr())) % 16 == 0 &&
@@ -142,7 +125,3 @@ void dequantize(Tensor weight, Tensor absmax, MutableTensor out) {
         weight.data<int8_t>(), weight.stride(0), absmax.data<T>(), out.data<T>(), packs, total);
   });
 }
-
-OPBUILD_EXPORT(split_heads);
-OPBUILD_EXPORT(rotate_append);
-OPBUILD_EXPORT(dequantize);

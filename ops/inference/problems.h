@@ -1,4 +1,5 @@
-// The inference kernels' arguments, checked and flattened for either device.
+// The inference kernels' entry points, which check and flatten the arguments for either device.
+// Include it after the device's copy header.
 #pragma once
 
 #include <cmath>
@@ -7,18 +8,8 @@
 
 namespace opbuild::inference {
 
-using workspace::Copies;
 using workspace::Place;
 using workspace::Rows;
-
-inline Copies plan_split(const Tensor (&from)[3], const Tensor (&to)[3]) {
-  Copies copies{{}, 3};
-  for (int i = 0; i < 3; ++i) {
-    OPBUILD_CHECK(from[i].size(2) == to[i].size(-2), "a result must have its source's tokens.");
-    copies.items[i] = workspace::copy_between(from[i], to[i]);
-  }
-  return copies;
-}
 
 // One fused projection on its way to the queries and the cache. Its heads are numbered through:
 // queries, keys, values.
@@ -48,10 +39,32 @@ struct Rotation {
   }
 };
 
-inline Rotation plan_rotation(const Tensor& qkv, const Tensor& query, const Tensor& block,
-                              int64_t end, const std::optional<Tensor>& counter,
-                              const std::optional<Tensor>& positions, int rotary_dim,
-                              bool interleaved, double theta) {
+// Each device defines these.
+void rotate(const Rotation& p, const Tensor& qkv);
+void scale(const Tensor& weight, const Tensor& absmax, const MutableTensor& out);
+
+inline void split_heads(Tensor q, Tensor k, Tensor v, MutableTensor q_out, MutableTensor k_out,
+                        MutableTensor v_out) {
+  const auto copy = [](const Tensor& from, const Tensor& to) {
+    OPBUILD_CHECK(from.size(2) == to.size(-2), "a result must have its source's tokens.");
+    return workspace::copy_between(from, to);
+  };
+  workspace::run({{copy(q, q_out), copy(k, k_out), copy(v, v_out)}, 3});
+}
+
+inline void dequantize(Tensor weight, Tensor absmax, MutableTensor out) {
+  if (weight.numel() == 0) return;
+  OPBUILD_CHECK(
+      weight.dim() == 2 && (weight.stride(1) == 1 || weight.size(1) < 2) &&
+          absmax.is_contiguous() && absmax.numel() == weight.size(1) && out.is_contiguous() &&
+          out.numel() == weight.numel(),
+      "the weight must be [in, out] with dense rows, and absmax and the result match it.");
+  scale(weight, absmax, out);
+}
+
+inline void rotate_append(Tensor qkv, MutableTensor query, MutableTensor block, int64_t end,
+                          std::optional<Tensor> counter, std::optional<Tensor> positions,
+                          int rotary_dim, bool interleaved, double theta) {
   const int64_t batch = qkv.size(0), tokens = qkv.size(2), size = qkv.size(3);
   const Place place = workspace::place_in(block, tokens, end, counter);
   OPBUILD_CHECK(qkv.dim() == 4 && query.dim() == 4 && query.size(0) == batch &&
@@ -64,28 +77,21 @@ inline Rotation plan_rotation(const Tensor& qkv, const Tensor& query, const Tens
                 "rotary_dim must be even, and at most the head size.");
   OPBUILD_CHECK(!positions || (positions->size(0) == batch && positions->size(1) == tokens),
                 "positions must be [batch, tokens].");
-  return {workspace::rows_of(qkv),
-          workspace::rows_of(query),
-          workspace::rows_of(block, 0),
-          workspace::rows_of(block, 1),
-          place,
-          batch,
-          static_cast<int>(query.size(1)),
-          static_cast<int>(block.size(2)),
-          static_cast<int>(size),
-          rotary_dim,
-          interleaved,
-          rotary_dim ? -2 * std::log2(theta) / rotary_dim : 0,
-          positions ? positions->data<int64_t>() : nullptr,
-          {positions ? positions->stride(0) : 0, positions ? positions->stride(1) : 0}};
-}
-
-inline void check_dequantize(const Tensor& weight, const Tensor& absmax, const Tensor& out) {
-  OPBUILD_CHECK(
-      weight.dim() == 2 && (weight.stride(1) == 1 || weight.size(1) < 2) &&
-          absmax.is_contiguous() && absmax.numel() == weight.size(1) && out.is_contiguous() &&
-          out.numel() == weight.numel(),
-      "the weight must be [in, out] with dense rows, and absmax and the result match it.");
+  const Rotation p{workspace::rows_of(qkv),
+                   workspace::rows_of(query),
+                   workspace::rows_of(block, 0),
+                   workspace::rows_of(block, 1),
+                   place,
+                   batch,
+                   static_cast<int>(query.size(1)),
+                   static_cast<int>(block.size(2)),
+                   static_cast<int>(size),
+                   rotary_dim,
+                   interleaved,
+                   rotary_dim ? -2 * std::log2(theta) / rotary_dim : 0,
+                   positions ? positions->data<int64_t>() : nullptr,
+                   {positions ? positions->stride(0) : 0, positions ? positions->stride(1) : 0}};
+  if (qkv.numel()) rotate(p, qkv);
 }
 
 // Calls body with a value of the tensor's element type.
@@ -97,5 +103,9 @@ void with_float_type(const Tensor& x, const Body& body) {
                 dtype_name(x.dtype()));
   body(float{});
 }
+
+OPBUILD_EXPORT(split_heads);
+OPBUILD_EXPORT(rotate_append);
+OPBUILD_EXPORT(dequantize);
 
 }  // namespace opbuild::inference

@@ -25,7 +25,7 @@ def rotate(
 
 
 class ReferenceKernels:
-    """Each writes into tensors that the front allocated."""
+    """What a back end brings. Each writes into tensors that the front allocated."""
 
     def split_heads(
         self, q: Tensor, k: Tensor, v: Tensor, q_out: Tensor, k_out: Tensor, v_out: Tensor

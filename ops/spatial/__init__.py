@@ -1,4 +1,4 @@
-"""Norms, activations, products and resampling for diffusion models, on channels-last images."""
+"""Norms, activations, GEMMs and resampling for diffusion models, on channels-last images."""
 
 from opbuild.ops.spatial.front import SpatialInference
 from opbuild.ops.spatial.reference import Shortcut

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from opbuild.errors import InputError
+from opbuild.ops.checks import FLOATS, check_count, check_dense
 from opbuild.ops.spatial.reference import ACTIVATIONS, Shortcut
-
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def check_input(op: str, x: object, *, image: bool) -> None:
     """The first argument: an `[N, C, H, W]` image, or anything with a last dimension."""
-    _check_dense(op, "x", x)
+    check_dense(f"{op}: x", x)
     assert isinstance(x, Tensor)
-    if x.dtype not in DTYPES:
+    if x.dtype not in FLOATS:
         raise InputError(
             f"{op}: the dtype must be float16, bfloat16 or float32, and it is {x.dtype}. "
             "Convert the tensors with .to(dtype)."
@@ -33,7 +31,7 @@ def check_like(
     """An optional argument: on x's device, of its dtype, and of `shape` (None is any size)."""
     if tensor is None:
         return
-    _check_dense(op, name, tensor)
+    check_dense(f"{op}: {name}", tensor)
     if tensor.dtype != x.dtype or tensor.device != x.device:
         raise InputError(
             f"{op}: {name} is {tensor.dtype} on {tensor.device}, and x is {x.dtype} on "
@@ -50,11 +48,6 @@ def check_like(
 def _matches(shape: Sequence[int], pattern: Sequence[int | None]) -> bool:
     pairs = zip(shape, pattern, strict=False)
     return len(shape) == len(pattern) and all(want is None or have == want for have, want in pairs)
-
-
-def check_count(op: str, name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, (int, torch.SymInt)) or value < least:
-        raise InputError(f"{op}: {name} must be an integer of at least {least}, not {value!r}.")
 
 
 def check_affine(
@@ -79,7 +72,7 @@ def activated_width(op: str, width: int, activation: str | None) -> int:
 
 
 def check_layer(op: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    _check_dense(op, "weight", weight)
+    check_dense(f"{op}: weight", weight)
     check_like(op, "weight", weight, x, (None, x.size(-1)))
     check_like(op, "bias", bias, x, (weight.size(0),))
 
@@ -104,12 +97,12 @@ def check_convolution(
 ) -> None:
     op = "conv2d"
     check_input(op, x, image=True)
-    _check_dense(op, "weight", weight)
+    check_dense(f"{op}: weight", weight)
     check_like(op, "weight", weight, x, (None, x.size(1), None, None))
     check_like(op, "bias", bias, x, (weight.size(0),))
-    check_count(op, "stride", stride)
-    check_count(op, "padding", padding[0], 0)
-    check_count(op, "padding", padding[1], 0)
+    check_count(f"{op}: stride", stride)
+    check_count(f"{op}: padding", padding[0], 0)
+    check_count(f"{op}: padding", padding[1], 0)
     size = convolved_size(x, weight, stride, padding, upsample)
     if min(*size, *x.shape[1:], *weight.shape) < 1:
         raise InputError(
@@ -121,17 +114,10 @@ def check_convolution(
         return
     if residual is not None:
         raise InputError("conv2d: pass a residual or a shortcut, not both.")
-    _check_dense(op, "shortcut.x", shortcut.x)
-    _check_dense(op, "shortcut.weight", shortcut.weight)
+    check_dense(f"{op}: shortcut.x", shortcut.x)
+    check_dense(f"{op}: shortcut.weight", shortcut.weight)
     check_like(op, "shortcut.x", shortcut.x, x, (x.size(0), None, *size))
     check_like(op, "shortcut.skip", shortcut.skip, x, (x.size(0), None, *size))
     channels = shortcut.x.size(1) + (0 if shortcut.skip is None else shortcut.skip.size(1))
     check_like(op, "shortcut.weight", shortcut.weight, x, (weight.size(0), channels, 1, 1))
     check_like(op, "shortcut.bias", shortcut.bias, x, (weight.size(0),))
-
-
-def _check_dense(op: str, name: str, tensor: object) -> None:
-    if not isinstance(tensor, Tensor):
-        raise InputError(f"{op}: {name} must be a tensor, not {type(tensor).__name__}.")
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise InputError(f"{op}: {name} is sparse or nested. Make it a dense tensor first.")

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from opbuild import _torch
 from opbuild.errors import InputError
+from opbuild.ops.checks import FLOATS, check_count
 from opbuild.ops.library import Op, define, needs_dispatcher
 from opbuild.ops.spatial import checks, reference
-from opbuild.ops.spatial.checks import check_affine, check_count, check_input, check_like
+from opbuild.ops.spatial.checks import check_affine, check_input, check_like
 from opbuild.ops.spatial.layout import new_image
 from opbuild.ops.spatial.reference import ReferenceKernels, Shortcut
 
@@ -30,7 +31,7 @@ class SpatialInference(Op[ReferenceKernels]):
 
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
         """The builds that calls with this dtype would start. They may run in parallel threads."""
-        return self.kernels.build_jobs(dtype, device) if dtype in checks.DTYPES else []
+        return self.kernels.build_jobs(dtype, device) if dtype in FLOATS else []
 
     def has_epilogues(self, x: Tensor) -> bool:
         """Whether `linear` and `conv2d` of such a tensor add a residual without a pass for it."""
@@ -57,7 +58,7 @@ class SpatialInference(Op[ReferenceKernels]):
         check_input(op, x, image=True)
         check_like(op, "skip", skip, x, (x.size(0), None, x.size(2), x.size(3)))
         channels = x.size(1) if skip is None else x.size(1) + skip.size(1)
-        check_count(op, "groups", groups)
+        check_count(f"{op}: groups", groups)
         if channels % groups:
             raise InputError(f"group_norm: {groups} groups do not divide {channels} channels.")
         check_affine(op, x, channels, weight, bias, eps)
@@ -134,7 +135,7 @@ class SpatialInference(Op[ReferenceKernels]):
         if not isinstance(size, (tuple, list)) or len(size) != 2:
             raise InputError(f"{op}: size must be (height, width), not {size!r}.")
         for length in (*size, *x.shape[1:]):
-            check_count(op, "each size", length)
+            check_count(f"{op}: each size", length)
         out: Tensor = self._run(op, x, *size)
         return out
 
@@ -154,7 +155,7 @@ class SpatialInference(Op[ReferenceKernels]):
         op = "timestep_embedding"
         if not isinstance(timesteps, Tensor) or timesteps.dim() != 1:
             raise InputError(f"{op}: timesteps must be a tensor of one dimension.")
-        check_count(op, "width", width, 2)
+        check_count(f"{op}: width", width, 2)
         if width % 2 or width // 2 == shift:
             raise InputError(f"{op}: width must be even and not twice the shift, and is {width}.")
         arguments = timesteps.float(), width, bool(cos_first), float(shift), float(scale)

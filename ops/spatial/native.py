@@ -13,9 +13,9 @@ from opbuild.ops.spatial.layout import image, new_image, rows
 from opbuild.ops.spatial.reference import ACTIVATIONS, ReferenceKernels
 
 VARIANTS = {
-    torch.float16: {"ELEMENT_BITS": 16, "ELEMENT_BRAIN": 0},
-    torch.bfloat16: {"ELEMENT_BITS": 16, "ELEMENT_BRAIN": 1},
-    torch.float32: {"ELEMENT_BITS": 32, "ELEMENT_BRAIN": 0},
+    torch.float16: {"ELEMENT_BITS": 16, "BF16": 0},
+    torch.bfloat16: {"ELEMENT_BITS": 16, "BF16": 1},
+    torch.float32: {"ELEMENT_BITS": 32, "BF16": 0},
 }
 
 
@@ -35,13 +35,39 @@ class Libraries(dict[torch.dtype, Any]):
 
 
 class NativeKernels(ReferenceKernels):
-    """Norms and element-wise work in native code; products stay with torch's libraries."""
+    """Norms and element-wise work in native code; GEMMs stay with torch's libraries."""
 
     def __init__(self, build: Callable[..., Any]) -> None:
         self.libraries = Libraries(build)
 
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
         return self.libraries.jobs(dtype)
+
+    def norm_launch(self, x: Tensor, channels: int, groups: int) -> tuple[object, ...] | None:
+        """The device's own arguments to `group_norm`; None if its kernel cannot serve the call."""
+        return ()
+
+    def group_norm(
+        self,
+        x: Tensor,
+        groups: int,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        skip: Tensor | None,
+        input_bias: Tensor | None,
+        shift: Tensor | None,
+        silu: bool,
+    ) -> Tensor:
+        channels = x.size(1) if skip is None else x.size(1) + skip.size(1)
+        launch = self.norm_launch(x, channels, groups)
+        if launch is None:
+            return super().group_norm(x, groups, weight, bias, eps, skip, input_bias, shift, silu)
+        out = new_image(x, x.size(0), channels, x.size(2), x.size(3))
+        added = rows(weight), rows(bias), rows(input_bias), _shift_rows(shift)
+        library = self.libraries[x.dtype]
+        library.group_norm(image(x), image(skip), *added, out, groups, eps, silu, *launch)
+        return out
 
     def layer_norm(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
@@ -80,7 +106,7 @@ class NativeKernels(ReferenceKernels):
         return out
 
 
-def shift_rows(shift: Tensor | None) -> Tensor | None:
+def _shift_rows(shift: Tensor | None) -> Tensor | None:
     """A group norm's shift with aligned rows. It is often some columns of a wider matrix."""
     if shift is None or (
         shift.stride(1) == 1 and not (shift.data_ptr() | 2 * shift.stride(0)) % 16

@@ -9,22 +9,12 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from opbuild.ops.workspace import memory
-
-
-class CaptureWatcher(Protocol):
-    """A back end's knowledge of how long graphs live."""
-
-    def watch_capture(self, tensor: Tensor, /) -> int | None:
-        """Name the capture under way on the tensor's device; None if its end cannot be seen."""
-
-    def pop_finished_capture(self) -> int | None:
-        """A watched capture whose graphs are all destroyed, each once; then None."""
+from opbuild.ops.workspace.reference import ReferenceKernels
 
 
 class Block:
@@ -35,7 +25,7 @@ class Block:
         shape: Sequence[int],
         dtype: torch.dtype,
         device: torch.device,
-        watcher: CaptureWatcher,
+        watcher: ReferenceKernels,
     ) -> None:
         # An inference tensor could not be written once inference mode ends.
         with torch.inference_mode(False):

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import InputError
+from opbuild.ops.checks import check_dense, require_positive, shown
 from opbuild.ops.workspace import blocks, memory
 from opbuild.ops.workspace.blocks import Block
-from opbuild.ops.workspace.checks import check_count, check_dense, check_fits, check_outside_capture
+from opbuild.ops.workspace.checks import check_fits, check_outside_capture
 
 if TYPE_CHECKING:
     from opbuild.ops.workspace.front import Workspace
@@ -31,7 +32,7 @@ class KVCache:
         self,
         workspace: Workspace,
         layers: int,
-        shape: tuple[int, int, int, int],
+        shape: Sequence[int],
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
@@ -76,8 +77,7 @@ class KVCache:
         check_dense("value", value)
         if (key.shape, key.dtype, key.device) != (value.shape, value.dtype, value.device):
             raise InputError(
-                f"KV cache: key is {list(key.shape)} {key.dtype} on {key.device}, and value is "
-                f"{list(value.shape)} {value.dtype} on {value.device}. Make them alike."
+                f"KV cache: key is {shown(key)}, and value is {shown(value)}. Make them alike."
             )
 
         def write(block: Tensor, row: int, counter: Tensor | None) -> None:
@@ -109,8 +109,9 @@ class KVCache:
         Earlier views and graphs keep the old memory: valid, but no longer this cache's.
         """
         check_outside_capture("grow a KV cache", self.device)
-        tokens = self.max_tokens if max_tokens is None else check_count("max_tokens", max_tokens)
-        rows = self.batch if batch is None else check_count("batch", batch)
+        tokens = self.max_tokens if max_tokens is None else max_tokens
+        rows = self.batch if batch is None else batch
+        require_positive(max_tokens=tokens, batch=rows)
         tokens, rows = max(tokens, self.max_tokens), max(rows, self.batch)
         if (tokens, rows) == (self.max_tokens, self.batch):
             return
@@ -212,7 +213,7 @@ class KVCache:
         if end.numel() != 1 or not integer or end.device != self.device:
             raise InputError(
                 f"KV cache: a length in a tensor must be one int32 or int64 on {self.device}; this "
-                f"is {list(end.shape)} {end.dtype} on {end.device}."
+                f"is {shown(end)}."
             )
         return end.long()
 

@@ -9,21 +9,6 @@ from opbuild.errors import InputError
 from opbuild.ops.workspace import memory
 
 
-def check_count(name: str, value: object) -> int:
-    """Refuse anything but a positive integer."""
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise InputError(f"{name} must be a positive integer, and it is {value!r}.")
-    return value
-
-
-def check_dense(name: str, value: object) -> None:
-    """Refuse anything but a strided tensor."""
-    if not isinstance(value, Tensor):
-        raise InputError(f"{name} must be a tensor, not {type(value).__name__}.")
-    if value.layout != torch.strided or value.is_nested:
-        raise InputError(f"{name} is a sparse or nested tensor. Make it dense.")
-
-
 def check_fits(end: int, tokens: int, max_tokens: int) -> None:
     """Refuse a write that leaves the cache's rows."""
     if end > max_tokens:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from opbuild.errors import InputError
+from opbuild.ops.checks import require_positive
 from opbuild.ops.library import Op, define, needs_dispatcher
 from opbuild.ops.workspace import blocks, memory, scratch
-from opbuild.ops.workspace.blocks import CaptureWatcher
 from opbuild.ops.workspace.cache import KVCache
-from opbuild.ops.workspace.checks import check_count, check_counter, check_outside_capture
+from opbuild.ops.workspace.checks import check_counter, check_outside_capture
+from opbuild.ops.workspace.reference import ReferenceKernels
 
 Device = torch.device | str
 
@@ -23,22 +23,15 @@ _lock = threading.Lock()
 _caches: weakref.WeakSet[KVCache] = weakref.WeakSet()
 
 
-class Kernels(CaptureWatcher, Protocol):
-    """What a back end brings. `reference.py` gives the meaning."""
-
-    def append(
-        self, block: Tensor, key: Tensor, value: Tensor, end: int, counter: Tensor | None, /
-    ) -> None:
-        """Copy tokens into the rows before `counter`, or else `end`; skip them if out of range."""
-
-
-class Workspace(Op[Kernels]):
+class Workspace(Op[ReferenceKernels]):
     """What a `WorkspaceBuilder` loads.
 
     `device_type`, if given, is the default device and the only one that the kernels can write.
     """
 
-    def __init__(self, backend: str, kernels: Kernels, device_type: str | None = None) -> None:
+    def __init__(
+        self, backend: str, kernels: ReferenceKernels, device_type: str | None = None
+    ) -> None:
         super().__init__(backend, kernels)
         self._device_type = device_type
 
@@ -79,13 +72,9 @@ class Workspace(Op[Kernels]):
                 f"This workspace was loaded for {self._device_type}, and a cache on {place} was "
                 f"asked for. Use opbuild.load_op('workspace', device={place.type!r})."
             )
-        shape = (
-            check_count("batch", batch),
-            check_count("heads", heads),
-            check_count("max_tokens", max_tokens),
-            check_count("head_size", head_size),
-        )
-        cache = KVCache(self, check_count("layers", layers), shape, _checked_dtype(dtype), place)
+        sizes = {"batch": batch, "heads": heads, "max_tokens": max_tokens, "head_size": head_size}
+        require_positive(layers=layers, **sizes)
+        cache = KVCache(self, layers, tuple(sizes.values()), _checked_dtype(dtype), place)
         with _lock:
             _caches.add(cache)
         return cache
@@ -158,15 +147,9 @@ def _caches_on(device: torch.device | None) -> list[KVCache]:
         return [cache for cache in _caches if memory.covers(device, cache.device)]
 
 
-def _real(
-    block: Tensor, key: Tensor, value: Tensor, end: int, counter: Tensor | None, backend: str
-) -> None:
-    Workspace.of(backend)._run(block, key, value, end, counter)
-
-
 _registered = define(
     "cache_append(Tensor(a!) block, Tensor key, Tensor value, SymInt end, Tensor? counter,"
     " str backend) -> ()",
-    _real,
+    lambda *arguments: Workspace.of(arguments[-1])._run(*arguments[:-1]),
     lambda *arguments: None,
 )

@@ -28,12 +28,17 @@ def fits(counter: Tensor, tokens: int, capacity: int) -> Tensor:
 
 
 class ReferenceKernels:
-    """PyTorch cannot say when a graph is destroyed, so a block that one captured is never freed."""
+    """What a back end brings.
+
+    PyTorch cannot say when a graph is destroyed, so here a block that one captured is never freed.
+    """
 
     append = staticmethod(append)
 
-    def watch_capture(self, tensor: Tensor) -> None:
+    def watch_capture(self, tensor: Tensor) -> int | None:
+        """Name the capture under way on the tensor's device; None if its end cannot be seen."""
         return None
 
-    def pop_finished_capture(self) -> None:
+    def pop_finished_capture(self) -> int | None:
+        """A watched capture whose graphs are all destroyed, each once; then None."""
         return None

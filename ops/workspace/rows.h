@@ -81,11 +81,14 @@ struct Copies {
   Place place{};
 };
 
-inline Copies plan_append(const Tensor& block, const Tensor& key, const Tensor& value, int64_t end,
-                          const std::optional<Tensor>& counter) {
+// Each device defines this.
+inline void run(const Copies& copies);
+
+inline void append(MutableTensor block, Tensor key, Tensor value, int64_t end,
+                   std::optional<Tensor> counter) {
   const Place place = place_in(block, key.size(2), end, counter);
   OPBUILD_CHECK(value.size(2) == key.size(2), "key and value must have the same tokens.");
-  return {{copy_between(key, block, 0), copy_between(value, block, 1)}, 2, place};
+  run({{copy_between(key, block, 0), copy_between(value, block, 1)}, 2, place});
 }
 
 }  // namespace opbuild::workspace

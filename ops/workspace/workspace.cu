@@ -6,11 +6,6 @@
 
 using namespace opbuild;
 
-void append(MutableTensor block, Tensor key, Tensor value, int64_t end,
-            std::optional<Tensor> counter) {
-  workspace::run(workspace::plan_append(block, key, value, end, counter));
-}
-
 namespace {
 
 struct Captures {
@@ -57,6 +52,6 @@ std::optional<uint64_t> pop_finished_capture() {
   return capture;
 }
 
-OPBUILD_EXPORT(append);
+OPBUILD_EXPORT_AS(append, workspace::append);
 OPBUILD_EXPORT(watch_capture);
 OPBUILD_EXPORT(pop_finished_capture);

@@ -167,9 +167,9 @@ class DiffusersAttention(nn.Module):
         rows = heads.transpose(1, 2).reshape(batch * tokens, self.hidden_size_per_partition)
         bias = self.attn_ob if self.do_out_bias else None
         if config.mp_size == 1:
-            out = _product(rows, self._weight("attn_ow"), bias)
+            out = _gemm(rows, self._weight("attn_ow"), bias)
         else:
-            out = _product(rows, self._weight("attn_ow"), None)
+            out = _gemm(rows, self._weight("attn_ow"), None)
             # Detached, or autograd would warn of the collective before attention can refuse.
             dist.all_reduce(
                 out if torch.compiler.is_compiling() else out.detach(), group=self.group
@@ -183,21 +183,21 @@ class DiffusersAttention(nn.Module):
         return f"hidden_size={config.hidden_size}, heads={config.heads}, mp_size={config.mp_size}"
 
     def _project(self, input: Tensor, context: Tensor | None) -> tuple[Tensor, ...]:
-        """Queries, keys and values as `[B, H, S, D]` views of the products."""
+        """Queries, keys and values as `[B, H, S, D]` views of the projections."""
         split = self.num_attention_heads_per_partition, self.hidden_size_per_attention_head
         rows = self._rows("input", input, self.config.hidden_size)
         batch, tokens, _ = input.shape
         if context is None and self.attn_qkvw is not None:
-            fused = _product(rows, self._weight("attn_qkvw"), self.attn_qkvb)
+            fused = _gemm(rows, self._weight("attn_qkvw"), self.attn_qkvb)
             return fused.view(batch, tokens, 3, *split).permute(2, 0, 3, 1, 4).unbind()
         (qw, kw, vw), (qb, kb, vb) = self._separate_weights()
         name, source = ("input", input) if context is None else ("context", context)
         source_rows = self._rows(name, source, kw.size(0))
         shape = source.size(0), source.size(1), *split
         return (
-            _product(rows, qw, qb).view(batch, tokens, *split).transpose(1, 2),
-            _product(source_rows, kw, kb).view(shape).transpose(1, 2),
-            _product(source_rows, vw, vb).view(shape).transpose(1, 2),
+            _gemm(rows, qw, qb).view(batch, tokens, *split).transpose(1, 2),
+            _gemm(source_rows, kw, kb).view(shape).transpose(1, 2),
+            _gemm(source_rows, vw, vb).view(shape).transpose(1, 2),
         )
 
     def _separate_weights(self) -> tuple[tuple[Tensor, ...], tuple[Tensor | None, ...]]:
@@ -324,7 +324,7 @@ class DiffusersAttention(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _gemm(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.mm(rows, weight) if bias is None else torch.addmm(bias, rows, weight)
 
 

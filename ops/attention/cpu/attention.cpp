@@ -11,8 +11,8 @@
 
 #include "decode.h"
 #include "panels.h"
-#include "tile_products.h"
-#include "vector_products.h"
+#include "amx_gemm.h"
+#include "vector_gemm.h"
 
 namespace attention {
 namespace {
@@ -110,10 +110,10 @@ void run_task(const Problem& p, const Plan& plan, int64_t index, Partials& parti
   if (count <= DecodeKernel::kMaxRows) return DecodeKernel(p, task, scratch).run();
 #if HAS_AMX
   if (p.q.dtype == DType::BFloat16 && amx::available()) {
-    return PanelKernel<TileProducts>(p, task, scratch).run();
+    return PanelKernel<AmxGemm>(p, task, scratch).run();
   }
 #endif
-  PanelKernel<VectorProducts>(p, task, scratch).run();
+  PanelKernel<VectorGemm>(p, task, scratch).run();
 }
 
 // Writes one row's result: the mean of its partial ones, each weighted by its share of the softmax.

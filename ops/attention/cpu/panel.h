@@ -18,7 +18,7 @@ struct Panel {
   bool started;
 };
 
-// Memory that will be needed soon. The products ask for a little of it before each tile: all at
+// Memory that will be needed soon. The GEMMs ask for a little of it before each tile: all at
 // once, it would fill the processor's queue of misses and stall them.
 class Lookahead {
  public:

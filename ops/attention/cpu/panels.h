@@ -6,7 +6,7 @@
 //     sums[d]     = sums[d] * decay + Σ values[key][d] * exp(scores[key] - peak)
 //
 // A block of keys and values is packed once and stays in L2 for all the panels; one panel's
-// queries and scores stay in L1. `Products` packs and multiplies: VectorProducts or TileProducts.
+// queries and scores stay in L1. `Gemm` packs and multiplies: VectorGemm or AmxGemm.
 #pragma once
 
 #include "panel.h"
@@ -16,23 +16,22 @@ namespace attention {
 // The most rows in a task: enough that packing the keys and values costs little.
 constexpr int kMaxTaskRows = 768;
 
-template <class Products>
+template <class Gemm>
 class PanelKernel {
  public:
   PanelKernel(const Problem& problem, const Task& task, Scratch& scratch)
       : p_(problem),
         task_(task),
-        query_room_(Products::query_room(p_)),
-        sum_room_(Products::sum_room(p_)),
+        query_room_(Gemm::query_room(p_)),
+        sum_room_(Gemm::sum_room(p_)),
         block_(block_size()),
         shared_(task.key_end - task.key_begin <= block_),
-        products_(p_, block_) {
+        gemm_(p_, block_) {
     const int rows = shared_ ? kRows : round_up(task.row_count, kLanes);
     // Fetching these arrays ahead gains on a Xeon, and loses on a Zen 3.
     outgrows_l2_ = kLanes == 16 && rows * (query_room_ + sum_room_) * sizeof(float) > 1 << 20;
-    scratch.reset(products_.scratch_floats() + block_ * kRows +
-                  rows * (query_room_ + sum_room_ + 2));
-    products_.use(scratch.take(products_.scratch_floats()));
+    scratch.reset(gemm_.scratch_floats() + block_ * kRows + rows * (query_room_ + sum_room_ + 2));
+    gemm_.use(scratch.take(gemm_.scratch_floats()));
     scores_ = scratch.take(block_ * kRows);
     queries_ = scratch.take(rows * query_room_);
     sums_ = scratch.take(rows * sum_room_);
@@ -43,7 +42,7 @@ class PanelKernel {
   void run() {
     // Panels differ by at most one vector, since a narrow one uses the registers badly.
     const int vectors = ceil_div(task_.row_count, kLanes);
-    const int count = ceil_div(vectors, Products::kVectors);
+    const int count = ceil_div(vectors, Gemm::kVectors);
     Panel panels[ceil_div(kMaxTaskRows, kRows)];
     for (int i = 0; i < count; ++i) {
       const int first = vectors * i / count * kLanes, last = vectors * (i + 1) / count * kLanes;
@@ -57,12 +56,12 @@ class PanelKernel {
         const Visible seen = visible_to(*panel, key, keys);
         if (seen.keys) {
           if (!std::exchange(packed, true)) {
-            products_.pack_block(task_.keys + key * p_.k.position,
-                                 task_.values + key * p_.v.position, keys);
+            gemm_.pack_block(task_.keys + key * p_.k.position, task_.values + key * p_.v.position,
+                             keys);
           }
           look_ahead(panels, count, panel - panels, key, keys);
-          ahead_.spread_over(products_.tiles(seen.keys));
-          attend<Products::kVectors>(*panel, key, seen);
+          ahead_.spread_over(gemm_.tiles(seen.keys));
+          attend<Gemm::kVectors>(*panel, key, seen);
         }
         if (key + keys == task_.key_end) finish(*panel);
       }
@@ -70,11 +69,11 @@ class PanelKernel {
   }
 
  private:
-  static constexpr int kRows = Products::kVectors * kLanes;
+  static constexpr int kRows = Gemm::kVectors * kLanes;
 
   int block_size() const {
-    const int64_t keys = task_.key_end - task_.key_begin, most = Products::most_keys(p_);
-    return round_up(ceil_div(keys, ceil_div(keys, most)), Products::kKeyMultiple);
+    const int64_t keys = task_.key_end - task_.key_begin, most = Gemm::most_keys(p_);
+    return round_up(ceil_div(keys, ceil_div(keys, most)), Gemm::kKeyMultiple);
   }
 
   Visible visible_to(const Panel& panel, int64_t key, int keys) const {
@@ -121,14 +120,14 @@ class PanelKernel {
     }
     float* const queries = queries_ + panel.slot * query_room_;
     const bool started = std::exchange(panel.started, true);
-    if (!started) start(panel), products_.pack_queries(panel, queries);
+    if (!started) start(panel), gemm_.pack_queries(panel, queries);
     if (seen.biased) write_bias(panel, key, seen.keys);
-    products_.template score<Vectors>(queries, seen.keys, seen.biased, scores_, ahead_);
+    gemm_.template score<Vectors>(queries, seen.keys, seen.biased, scores_, ahead_);
     if (panel.rows[0].key_end < key + seen.keys) hide_future(panel, key, seen.keys);
     alignas(64) float decay[kRows];
     soften<Vectors>(scores_, seen.keys, peak_ + panel.slot, total_ + panel.slot, decay);
-    products_.template weigh<Vectors>(scores_, seen.keys, started ? decay : nullptr,
-                                      sums_ + panel.slot * sum_room_, ahead_);
+    gemm_.template weigh<Vectors>(scores_, seen.keys, started ? decay : nullptr,
+                                  sums_ + panel.slot * sum_room_, ahead_);
   }
 
   __attribute__((noinline)) void write_bias(const Panel& panel, int64_t key, int keys) {
@@ -181,7 +180,7 @@ class PanelKernel {
   // With one block, a panel is finished before the next begins, and they share their arrays.
   const bool shared_;
   bool outgrows_l2_;
-  Products products_;
+  Gemm gemm_;
   Lookahead ahead_;
   float *scores_, *queries_, *sums_, *peak_, *total_;
 };

@@ -121,7 +121,7 @@ inline void pack_rows(const View& view, const char* first_row, int rows, int len
   });
 }
 
-// The inner loop of every product: `sums[r][c] = Σ_i a[r * a_row + i * a_step] * b[i * b_step][c]`,
+// The inner loop of every GEMM: `sums[r][c] = Σ_i a[r * a_row + i * a_step] * b[i * b_step][c]`,
 // with the scalars of `a` broadcast and the sums in registers.
 template <int Rows, int Columns, class T>
 INLINE void multiply(const float* a, int64_t a_row, int64_t a_step, const T* b, int64_t b_step,

@@ -7,7 +7,6 @@
 
 #include "partials.cuh"
 #include "softmax.cuh"
-#include "wgmma.cuh"
 
 namespace hopper {
 
@@ -45,15 +44,15 @@ class Consumer {
     }
     if (group() == 0) take_turn();
     // The other block of a pair must not find this one gone when it frees the inbox.
-    if constexpr (kPaired) barrier_wait(empty(kInboxPairs + warp), inbox_parity ^ 1);
-    wait_until_stores_have_read();
+    if constexpr (kPaired) mbarrier_wait(empty(kInboxPairs + warp), inbox_parity ^ 1);
+    tma_store_wait_read();
   }
 
  private:
   // The pipeline
 
   DEVICE void open_task() {
-    barrier_wait(full(kQueryPairs + queries.stage()), queries.parity());
+    mbarrier_wait(full(kQueryPairs + queries.stage()), queries.parity());
     const Task& task = task_in(queries.stage());
     block = uniform(task.begin);
     end = uniform(task.end);
@@ -61,13 +60,13 @@ class Consumer {
     flags = uniform(task.flags);
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) {
-      load_matrices(held + 4 * step, own_rows(queries.stage(), step));
+      ldmatrix(held + 4 * step, own_rows(queries.stage(), step));
     }
   }
 
   DEVICE void first_scores() {
     wait_for(kKeyPairs, keys);
-    begin_products();
+    wgmma_fence();
     start_scores();
     take_scores<0>(flags & kKeepsKeys);
   }
@@ -117,58 +116,58 @@ class Consumer {
   DEVICE void last_values(bool keep) {
     if constexpr (!kJoint) wait_for(kValuePairs, values);
     pin(o);
-    begin_products();
+    wgmma_fence();
     start_values(weights);
     take_values(keep);
   }
 
-  // The products
+  // The GEMMs
 
   DEVICE void start_both(const Weights& previous) {
     wait_for(kKeyPairs, keys);
     if constexpr (!kJoint) wait_for(kValuePairs, values);
     take_turn();
     pin(o);
-    begin_products();
+    wgmma_fence();
     start_scores();
     start_values(previous);
     pass_turn();
   }
 
   DEVICE void start_scores() {
-    const Operand q(shared(kQueriesAt + queries.stage() * kQueryBytes + group() * 64 * kRowBytes));
-    const Operand k(shared(kKeysAt + keys.stage() * kKeyBytes));
+    const auto q = operand(kQueriesAt + queries.stage() * kQueryBytes + group() * 64 * kRowBytes);
+    const auto k = operand(kKeysAt + keys.stage() * kKeyBytes);
 #pragma unroll
     for (int step = 0; step < kWidthSteps; ++step) {
       const uint64_t b = k.at(step_offset(step, kKeyPanelBytes));
       if (step < kHeldSteps) {
-        Product<kKeys>::from_registers<0>(s, held + 4 * step, b, step > 0);
+        Wgmma<Element, kKeys>::rs<0>(s, held + 4 * step, b, step > 0);
       } else {
-        Product<kKeys>::from_shared(s, q.at(step_offset(step, kQueryPanelBytes)), b, step > 0);
+        Wgmma<Element, kKeys>::ss(s, q.at(step_offset(step, kQueryPanelBytes)), b, step > 0);
       }
     }
-    commit_products();
+    wgmma_commit();
   }
 
   DEVICE void start_values(const Weights& w) {
-    const Operand v(shared(kValuesAt + values.stage() * kKeyBytes));
+    const auto v = operand(kValuesAt + values.stage() * kKeyBytes);
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
-      Product<kWidth>::from_registers<1>(o, w + 4 * step, v.at(step * 16 * kRowBytes), true);
+      Wgmma<Element, kWidth>::rs<1>(o, w + 4 * step, v.at(step * 16 * kRowBytes), true);
     }
-    commit_products();
+    wgmma_commit();
   }
 
   template <int StillRunning>
   DEVICE void take_scores(bool keep_keys) {
-    wait_for_products<StillRunning>();
+    wgmma_wait<StillRunning>();
     pin(s);
     if (!keep_keys) kJoint ? keys.advance() : release(kKeyPairs, keys);
     send_own_half();
   }
 
   DEVICE void take_values(bool keep) {
-    wait_for_products<0>();
+    wgmma_wait<0>();
     pin(o);
     if (!keep) release(kValuePairs, values);
   }
@@ -179,27 +178,27 @@ class Consumer {
     if constexpr (kPaired) {
       const int pair = kInboxPairs + warp, other = half() ^ 1;
       const uint32_t inbox = shared(kInboxesAt + warp * kInboxBytes + lane() * 16);
-      if (elected()) barrier_expect(full(pair), kInboxBytes);
-      barrier_wait(empty(pair), inbox_parity ^ 1);
+      if (elect_one()) mbarrier_expect_tx(full(pair), kInboxBytes);
+      mbarrier_wait(empty(pair), inbox_parity ^ 1);
 #pragma unroll
       for (int i = 0; i < kKeys / 8; ++i) {
-        send(in_block(inbox, other) + 512 * i, s + 4 * i, in_block(full(pair), other));
+        st_async(mapa(inbox, other) + 512 * i, s + 4 * i, mapa(full(pair), other));
       }
     }
   }
 
   DEVICE void add_other_half() {
     if constexpr (kPaired) {
-      barrier_wait(full(kInboxPairs + warp), inbox_parity);
+      mbarrier_wait(full(kInboxPairs + warp), inbox_parity);
       inbox_parity ^= 1;
       const uint32_t inbox = shared(kInboxesAt + warp * kInboxBytes + lane() * 16);
 #pragma unroll
       for (int i = 0; i < kKeys / 8; ++i) {
-        const float4 x = load_shared(inbox + 512 * i);
+        const float4 x = ld_shared(inbox + 512 * i);
         s[4 * i] += x.x, s[4 * i + 1] += x.y, s[4 * i + 2] += x.z, s[4 * i + 3] += x.w;
       }
       __syncwarp();
-      warp_arrive_remote(in_block(empty(kInboxPairs + warp), half() ^ 1));
+      mbarrier_arrive_remote(mapa(empty(kInboxPairs + warp), half() ^ 1));
     }
   }
 
@@ -233,24 +232,24 @@ class Consumer {
     const auto pair = [&](int i) { return pack(o[2 * i] * by[i % 2], o[2 * i + 1] * by[i % 2]); };
 #pragma unroll
     for (int step = 0; step < kWidth / 16; ++step) {
-      store_matrices(own_rows(stage, step), pair(4 * step), pair(4 * step + 1), pair(4 * step + 2),
-                     pair(4 * step + 3));
+      stmatrix(own_rows(stage, step), pair(4 * step), pair(4 * step + 1), pair(4 * step + 2),
+               pair(4 * step + 3));
     }
     if constexpr (kWidth % 16 != 0) {
-      store_matrices(own_rows(stage, kWidth / 16), pair(kWidth / 4 - 2), pair(kWidth / 4 - 1));
+      stmatrix(own_rows(stage, kWidth / 16), pair(kWidth / 4 - 2), pair(kWidth / 4 - 1));
     }
-    fence_for_copy_engine();
+    fence_proxy_async();
     const int row = uniform(task.row) + 16 * warp;
     const int head = uniform(task.head), batch = uniform(task.batch);
     __syncwarp();
-    if (elected()) {
+    if (elect_one()) {
       const uint32_t from = shared(kQueriesAt + stage * kQueryBytes + 16 * warp * kRowBytes);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        store_box(p.out, from + panel * kQueryPanelBytes, half() * kWidth + panel * kPanel, row,
+        tma_store(p.out, from + panel * kQueryPanelBytes, half() * kWidth + panel * kPanel, row,
                   head, batch);
       }
-      commit_stores();
+      tma_store_commit();
     }
   }
 
@@ -264,28 +263,28 @@ class Consumer {
   }
 
   DEVICE void wait_for(int pairs, const Ring<kStages>& ring) {
-    barrier_wait(full(pairs + ring.stage()), ring.parity());
+    mbarrier_wait(full(pairs + ring.stage()), ring.parity());
   }
 
   DEVICE void release(int pairs, Ring<kStages>& ring) {
-    warp_arrive(empty(pairs + ring.stage()));
+    mbarrier_arrive_warp(empty(pairs + ring.stage()));
     ring.advance();
   }
 
   DEVICE void release_queries(int stage) {
-    wait_until_stores_have_read();
+    tma_store_wait_read();
     __syncwarp();
-    warp_arrive(empty(kQueryPairs + stage));
+    mbarrier_arrive_warp(empty(kQueryPairs + stage));
   }
 
-  // Warpgroups start their products in rotation. Left alone they fall into step, and then the
+  // Warpgroups start their GEMMs in rotation. Left alone they fall into step, and then the
   // tensor cores idle through everyone's softmax.
   DEVICE void take_turn() {
-    if constexpr (kGroups > 1) named_sync(1 + group(), 256);
+    if constexpr (kGroups > 1) bar_sync(1 + group(), 256);
   }
 
   DEVICE void pass_turn() {
-    if constexpr (kGroups > 1) named_arrive(group() + 1 == kGroups ? 1 : group() + 2, 256);
+    if constexpr (kGroups > 1) bar_arrive(group() + 1 == kGroups ? 1 : group() + 2, 256);
   }
 
   DEVICE int group() const { return warp / 4; }

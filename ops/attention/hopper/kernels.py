@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.ops.attention.gpu import gpu_of
 from opbuild.ops.attention.hopper.rules import choose, family, takes
 from opbuild.ops.attention.hopper.tiling import Launch, Tiling
 from opbuild.ops.attention.protocol import Kernel, Problem
+from opbuild.ops.gpu import gpu_of
 
 
 class HopperKernels:

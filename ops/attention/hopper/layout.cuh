@@ -2,9 +2,22 @@
 // tiling.py says what each macro means, and repeats the size of shared memory.
 #pragma once
 
-#include "ptx.cuh"
+#include <opbuild/sm90/wgmma.cuh>
+
+#define DEVICE OPBUILD_DEVICE
 
 namespace hopper {
+
+using namespace opbuild::device;
+using namespace opbuild::sm90;
+
+#if BF16
+#define ELEMENT "bf16"
+using Element = __nv_bfloat16;
+#else
+#define ELEMENT "f16"
+using Element = __half;
+#endif
 
 constexpr int kWidth = WIDTH;  // Columns of the head that one block holds.
 constexpr int kKeys = KEYS;
@@ -24,8 +37,8 @@ constexpr int kCluster = kPaired ? 2 : 1;
 constexpr int kWidthSteps = (kWidth + 15) / 16;
 constexpr int kKeySteps = kKeys / 16;
 
-// A tile lies in shared memory as panels of kPanel columns, each swizzled as the copy engine
-// writes it and the tensor cores read it. The copy engine fills columns past the head with zeros.
+// A tile lies in shared memory as panels of kPanel columns, each swizzled as TMA writes it and
+// the tensor cores read it. TMA fills columns past the head with zeros.
 constexpr int kPanels = (kWidth + kPanel - 1) / kPanel;
 constexpr int kRowBytes = 2 * kPanel;
 constexpr int kQueryPanelBytes = kRows * kRowBytes;
@@ -37,18 +50,6 @@ constexpr int kInboxBytes = 16 * kKeys * 4;  // One warp's scores.
 static_assert(kWidth % 8 == 0 && kWidth <= 256 && kKeys % 16 == 0 && kKeys <= 256);
 static_assert(kPanel == 16 || kPanel == 32 || kPanel == 64);
 static_assert(kHeldSteps <= kWidthSteps && (!kPaired || kWidth % kPanel == 0));
-
-// Division of a number under 2^31 by a constant of the launch.
-struct Divisor {
-  uint32_t value, multiplier, shift;
-
-  static Divisor of(uint32_t value) {
-    uint32_t shift = 31;
-    while ((uint64_t{1} << (shift - 31)) < value) ++shift;
-    return {value, uint32_t(((uint64_t{1} << shift) + value - 1) / value), shift};
-  }
-  DEVICE int quotient(int n) const { return int(uint64_t(uint32_t(n)) * multiplier >> shift); }
-};
 
 struct Params {
   CUtensorMap q, k, v, out;
@@ -122,20 +123,16 @@ DEVICE constexpr int step_offset(int step, int panel_bytes) {
 // The swizzle: bits 7 and up of an offset flip its 16-byte column within the row.
 DEVICE uint32_t swizzled(uint32_t offset) { return offset ^ (offset >> 3 & (kRowBytes - 16)); }
 
-// A tile in shared memory, as the tensor cores are told of it.
-struct Operand {
-  uint32_t low;
+// Only V, whose columns are the GEMM's columns, spans several panels in one instruction.
+DEVICE Descriptor<kRowBytes> operand(int offset) {
+  return Descriptor<kRowBytes>(shared(offset), kKeyPanelBytes);
+}
 
-  // Only V, whose columns are the product's columns, spans several panels in one instruction.
-  DEVICE explicit Operand(uint32_t address)
-      : low((address & 0x3ffff) >> 4 | (kKeyPanelBytes >> 4) << 16) {}
-
-  DEVICE uint64_t at(int offset) const {
-    constexpr uint64_t swizzle = kPanel == 64 ? 1 : kPanel == 32 ? 2 : 3;
-    constexpr uint64_t eight_rows = 8 * kRowBytes >> 4;
-    return swizzle << 62 | eight_rows << 32 | (low + (offset >> 4));
-  }
-};
+DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  asm volatile("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
 
 // Which half of the head this block holds, and which worker it is part of. Workers count down, so
 // that one only ever waits for blocks that the GPU started before it.

@@ -25,14 +25,14 @@ DEVICE void leave_partial(const Params& p, int warp, const Softmax& softmax, con
     __stcg(to + 32 * (i + 1), {o[4 * i], o[4 * i + 1], o[4 * i + 2], o[4 * i + 3]});
   }
   __syncwarp();
-  if (elected()) store_release(p.flags + slot, p.token);
+  if (elect_one()) st_release(p.flags + slot, p.token);
 }
 
 DEVICE void fold_partial(const Params& p, int helper, int warp, Softmax& softmax, Output& o) {
   const int slot = partial_slot(helper, warp);
-  while (!__all_sync(~0u, load_acquire(p.flags + slot) == p.token)) {
+  while (!__all_sync(~0u, ld_acquire(p.flags + slot) == p.token)) {
   }
-  if (elected()) p.flags[slot] = 0;
+  if (elect_one()) p.flags[slot] = 0;
   const float4* from = p.partials + slot * kPartialVectors + threadIdx.x % 32;
   const float4 state = __ldcg(from);
   const float reference[2] = {state.x, state.y}, sum[2] = {state.z, state.w};
@@ -40,8 +40,8 @@ DEVICE void fold_partial(const Params& p, int helper, int warp, Softmax& softmax
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const float top = fmaxf(softmax.reference[row], reference[row]);
-    mine[row] = fast_exp2((softmax.reference[row] - top) * p.scale);
-    theirs[row] = fast_exp2((reference[row] - top) * p.scale);
+    mine[row] = ex2((softmax.reference[row] - top) * p.scale);
+    theirs[row] = ex2((reference[row] - top) * p.scale);
     softmax.reference[row] = top;
     softmax.sum[row] = softmax.sum[row] * mine[row] + sum[row] * theirs[row];
   }

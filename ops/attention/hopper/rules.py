@@ -134,7 +134,7 @@ def _supported(p: Problem) -> bool:
 
 
 def _addressable(strides: Strides, rows: int) -> bool:
-    """The copy engine needs adjacent columns, and other steps in multiples of 16 bytes."""
+    """TMA needs adjacent columns, and other steps in multiples of 16 bytes."""
     batch, head, row, column = strides
     steps = batch | head | row
     return column == 1 and steps % 8 == 0 and steps < 2**39 and (row > 0 or rows == 1)

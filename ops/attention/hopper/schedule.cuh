@@ -70,7 +70,7 @@ DEVICE void load_tile(uint32_t to, int panel_bytes, const CUtensorMap& map, uint
                       int row, int head, int batch) {
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
-    load_box(to + panel * panel_bytes, map, barrier, half() * kWidth + panel * kPanel, row, head,
+    tma_load(to + panel * panel_bytes, map, barrier, half() * kWidth + panel * kPanel, row, head,
              batch);
   }
 }
@@ -80,10 +80,10 @@ DEVICE void load_queries(const Params& p) {
   Schedule schedule(p);
   for (Ring<kQueryStages> ring;; ring.advance()) {
     const Task task = schedule.next();
-    barrier_wait(empty(kQueryPairs + ring.stage()), ring.parity() ^ 1);
+    mbarrier_wait(empty(kQueryPairs + ring.stage()), ring.parity() ^ 1);
     task_in(ring.stage()) = task;
-    wait_for_previous_kernel();
-    barrier_expect(full(kQueryPairs + ring.stage()), kQueryBytes);
+    griddepcontrol_wait();
+    mbarrier_expect_tx(full(kQueryPairs + ring.stage()), kQueryBytes);
     load_tile(shared(kQueriesAt + ring.stage() * kQueryBytes), kQueryPanelBytes, p.q,
               full(kQueryPairs + ring.stage()), task.row, task.head, task.batch);
     if (task.flags & kLastTask) return;
@@ -97,16 +97,16 @@ DEVICE void load_blocks(const Params& p, const CUtensorMap& map, int buffers, in
   for (int previous = 0; !(previous & kLastTask);) {
     const Task task = schedule.next();
     const int head = p.heads_per_key_head.quotient(task.head);
-    wait_for_previous_kernel();
+    griddepcontrol_wait();
 #pragma unroll 1
     for (int block = previous & kKeepsKeys ? task.end : task.begin; block < task.end; ++block) {
-      barrier_wait(empty(pairs + ring.stage()), ring.parity() ^ 1);
+      mbarrier_wait(empty(pairs + ring.stage()), ring.parity() ^ 1);
       const uint32_t arrived = full(pairs + ring.stage());
       const auto load = [&](const CUtensorMap& from, int to) {
         load_tile(shared(to + ring.stage() * kKeyBytes), kKeyPanelBytes, from, arrived,
                   block * kKeys, head, task.batch);
       };
-      barrier_expect(arrived, kJoint ? 2 * kKeyBytes : kKeyBytes);
+      mbarrier_expect_tx(arrived, kJoint ? 2 * kKeyBytes : kKeyBytes);
       load(map, buffers);
       if constexpr (kJoint) load(p.v, kValuesAt);
       ring.advance();

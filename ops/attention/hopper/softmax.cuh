@@ -42,8 +42,8 @@ struct Softmax {
     float added[2];
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
-      const float a = fast_exp2(fmaf(s[2 * i], scale, shift[i % 2]));
-      const float b = fast_exp2(fmaf(s[2 * i + 1], scale, shift[i % 2]));
+      const float a = ex2(fmaf(s[2 * i], scale, shift[i % 2]));
+      const float b = ex2(fmaf(s[2 * i + 1], scale, shift[i % 2]));
       added[i % 2] = i < 2 ? a + b : added[i % 2] + (a + b);
       weights[i] = pack(a, b);
     }
@@ -62,18 +62,16 @@ struct Softmax {
 #pragma unroll
       for (int i = 2 * row; i < kKeys / 2; i += 4)
         even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
-      float top = fmaxf(even, odd);
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-      factor[row] = First ? 0.f : fast_exp2((reference[row] - top) * scale);
+      const float top = warp_max(fmaxf(even, odd), 4);
+      factor[row] = First ? 0.f : ex2((reference[row] - top) * scale);
       sum[row] = First ? 0.f : sum[row] * factor[row];
       reference[row] = top;
     }
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
       // Subtracting first is exact for the scores that matter, however large they are.
-      const float a = fast_exp2((s[2 * i] - reference[i % 2]) * scale);
-      const float b = fast_exp2((s[2 * i + 1] - reference[i % 2]) * scale);
+      const float a = ex2((s[2 * i] - reference[i % 2]) * scale);
+      const float b = ex2((s[2 * i + 1] - reference[i % 2]) * scale);
       sum[i % 2] += a + b;
       weights[i] = pack(a, b);
     }
@@ -83,10 +81,8 @@ struct Softmax {
 
   // What turns the accumulated row into the result.
   DEVICE float normaliser(int row) const {
-    float total = sum[row];
-    total += __shfl_xor_sync(~0u, total, 1);
-    total += __shfl_xor_sync(~0u, total, 2);
-    return total == 0.f ? 0.f : reciprocal(total);
+    const float total = warp_sum(sum[row], 4);
+    return total == 0.f ? 0.f : rcp(total);
   }
 };
 

@@ -32,7 +32,7 @@ class Tiling:
     paired: bool = False
     """Two blocks hold half of the head each."""
     overlap: bool = False
-    """A warpgroup's softmax overlaps its own product with the values, at a cost in registers."""
+    """A warpgroup's softmax overlaps its own GEMM with the values, at a cost in registers."""
     joint: bool = False
     """A block's keys and values share barriers: fewer instructions, but it takes a third stage."""
 

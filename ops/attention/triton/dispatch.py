@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from opbuild.errors import NotPrebuiltError, UnsupportedError
-from opbuild.ops.attention.gpu import Gpu, gpu_of
 from opbuild.ops.attention.protocol import Kernel, Problem
 from opbuild.ops.attention.triton.launch import prepare, programs
 from opbuild.ops.attention.triton.tiles import GENERAL_HEADS, general_tile, tuned_tile
@@ -23,6 +22,7 @@ from opbuild.ops.attention.triton.variants import (
     MAX_SPLITS,
     Variant,
 )
+from opbuild.ops.gpu import Gpu, gpu_of
 
 if TYPE_CHECKING:
     from opbuild.jit.triton.launch import CompiledKernel

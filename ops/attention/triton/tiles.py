@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from opbuild.ops.attention.gpu import HOPPER
+from opbuild.ops.gpu import HOPPER
 
 
 class Tile(NamedTuple):
@@ -105,7 +105,7 @@ def general_tile(capability: int, dtype: str, size: int) -> tuple[int, Tile]:
 
 
 def _for_fp32(capability: int, tile: Tile) -> Tile:
-    """On 10.x and 11.x, 64 rows put fp32's six products in tensor memory, and overflow it."""
+    """On 10.x and 11.x, 64 rows put fp32's six GEMMs in tensor memory, and overflow it."""
     return tile._replace(block_m=32) if capability // 10 in (10, 11) else tile
 
 

@@ -47,7 +47,7 @@ def declare_attend(variant: Variant) -> dict[str, Any]:
         "BLOCK_M": variant.block_m,
         "BLOCK_N": variant.block_n,
         "MASK": _MASK_MODES[variant.mask],
-        # Six products of bfloat16 parts keep all of float32's bits. 16-bit inputs ignore this.
+        # Six GEMMs of bfloat16 parts keep all of float32's bits. 16-bit inputs ignore this.
         "PRECISION": "bf16x6" if variant.dtype == "fp32" else "tf32",
         "TAIL": variant.tail,
         "CHUNK": variant.chunk,

@@ -8,13 +8,8 @@
 
 namespace spatial {
 
-#if ELEMENT_BITS == 32
-using Element = float;
-#elif ELEMENT_BRAIN
-using Element = opbuild::BFloat16;
-#else
-using Element = opbuild::Half;
-#endif
+using Element =
+    std::conditional_t<ELEMENT_BITS == 32, float, std::conditional_t<BF16, opbuild::BFloat16, opbuild::Half>>;
 
 constexpr int kLanes = 8;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -31,7 +26,7 @@ inline Floats load(const T* base, int64_t at, int count) {
   } else {
     Shorts bits = {};
     std::memcpy(&bits, base + at, count * sizeof(T));
-    if constexpr (ELEMENT_BRAIN) return (Floats)(__builtin_convertvector(bits, Words) << 16);
+    if constexpr (BF16) return (Floats)(__builtin_convertvector(bits, Words) << 16);
 #if defined(__F16C__) && defined(__AVX__)
     values = _mm256_cvtph_ps((__m128i)bits);
 #else
@@ -45,7 +40,7 @@ template <class T>
 inline void store(T* base, int64_t at, int count, Floats values) {
   if constexpr (std::is_same_v<T, float>) {
     std::memcpy(base + at, &values, count * sizeof(T));
-  } else if constexpr (ELEMENT_BRAIN) {
+  } else if constexpr (BF16) {
     const Words words = (Words)values, rounded = (words + 0x7fff + (words >> 16 & 1)) >> 16;
     const Shorts bits = __builtin_convertvector(values == values ? rounded : Words{} + 0x7fc0, Shorts);
     std::memcpy(static_cast<void*>(base + at), &bits, count * sizeof(T));

@@ -1,83 +1,37 @@
-// The element type of this build (-DELEMENT_BITS, -DELEMENT_BRAIN), its vectors and activations.
+// The element type of this build (-DELEMENT_BITS, -DBF16), and what every kernel does with it.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cstdint>
-#include <type_traits>
+#include <opbuild/device/dtypes.cuh>
+#include <opbuild/device/math.cuh>
 
 namespace spatial {
 
-#if ELEMENT_BITS == 32
-using Element = float;
-#elif ELEMENT_BRAIN
-using Element = __nv_bfloat16;
-#else
-using Element = __half;
-#endif
+using namespace opbuild::device;
+
+using Element = std::conditional_t<ELEMENT_BITS == 32, float, std::conditional_t<BF16, __nv_bfloat16, __half>>;
+template <int V>
+using Vec = Pack<Element, V>;
 
 constexpr int kWide = 16 / sizeof(Element);  // Elements in the widest memory access.
 
-// V neighbouring elements, moved by one instruction. Pairs are kept as words, because the
-// compiler otherwise spends a register on each half.
-template <int V>
-struct alignas(V * sizeof(Element)) Pack {
-  static constexpr bool kPaired = sizeof(Element) == 2 && V > 1;
-  std::conditional_t<kPaired, uint32_t, Element> items[kPaired ? V / 2 : V];
+// Every kernel must call this before it reads or writes global memory, as it may start before the one ahead
+// has ended (PDL). A UNet step is hundreds of kernels of a few microseconds, so the gaps count.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
-  __device__ static Pack load(const Element* from) { return *reinterpret_cast<const Pack*>(from); }
-  __device__ static Pack load_or_zero(const Element* from, int64_t at) { return from ? load(from + at) : Pack{}; }
-  __device__ void store(Element* to) const { *reinterpret_cast<Pack*>(to) = *this; }
-
-  __device__ float operator[](int i) const {
-    if constexpr (!kPaired) {
-      return static_cast<float>(items[i]);
-    } else if constexpr (ELEMENT_BRAIN) {
-      return __uint_as_float(i % 2 ? items[i / 2] & 0xffff0000u : items[i / 2] << 16);
-    } else {
-      const __half2 pair = reinterpret_cast<const __half2&>(items[i / 2]);
-      return i % 2 ? __high2float(pair) : __low2float(pair);
-    }
-  }
-
-  __device__ static Pack round(const float (&values)[V]) {
-    Pack pack;
-#pragma unroll
-    for (int i = 0; i < (kPaired ? V / 2 : V); ++i) {
-      if constexpr (!kPaired) {
-        pack.items[i] = static_cast<Element>(values[i]);
-      } else if constexpr (ELEMENT_BRAIN) {
-        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * i], values[2 * i + 1]);
-        pack.items[i] = reinterpret_cast<const uint32_t&>(pair);
-      } else {
-        const __half2 pair = __floats2half2_rn(values[2 * i], values[2 * i + 1]);
-        pack.items[i] = reinterpret_cast<const uint32_t&>(pair);
-      }
-    }
-    return pack;
-  }
-};
+// Safe before await_inputs(): L2 is coherent, so a later write to the line is still seen.
+__device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // In the order of ACTIVATIONS in reference.py.
 enum Activation : int { kNone, kSilu, kGelu, kQuickGelu, kGeglu };
 
-__device__ inline float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-__device__ inline float fast_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 constexpr float kLog2E = 1.4426950408889634f;
 
 // x * sigmoid(slope * x): SiLU at slope 1, CLIP's quick GELU at 1.702.
-__device__ inline float swish(float x, float slope = 1.f) {
-  return x * fast_reciprocal(1.f + fast_exp2(-kLog2E * slope * x));
-}
+__device__ inline float swish(float x, float slope = 1.f) { return x * rcp(1.f + ex2(-kLog2E * slope * x)); }
 
 __device__ inline float gelu(float x) {
   if constexpr (sizeof(Element) == 4) return 0.5f * x * (1.f + erff(x * 0.70710678f));
@@ -86,7 +40,7 @@ __device__ inline float gelu(float x) {
   const float t = fabsf(x);
   const float high_terms = -0.052198146f + t * (0.00722465796f - t * 0.000492279619f);
   const float log_tail = -1.00000605f + t * (-1.15099581f + t * (-0.459563881f + t * high_terms));
-  return fmaxf(x, 0.f) - t * fast_exp2(log_tail);
+  return fmaxf(x, 0.f) - t * ex2(log_tail);
 }
 
 __device__ inline float activate(float x, int activation) {

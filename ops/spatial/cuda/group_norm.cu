@@ -8,7 +8,6 @@
 //
 // Sums are taken around a pivot, the median of three of the group's values, so a large mean costs
 // no precision and the sums of different blocks simply add.
-#include "divisor.cuh"
 #include "launch.cuh"
 
 namespace spatial {
@@ -48,20 +47,11 @@ __device__ float pivot_of(const Norm& p, int64_t image, int group) {
   for (int i = 0; i < 3; ++i) {
     const int channel = group * p.group_size + i * p.group_size / 3;
     const Column column = column_of(p, image, channel);
-    samples[i] = Pack<1>::load(column.first + p.pixels / 7 * (2 * i + 1) * column.stride)[0] +
-                 Pack<1>::load_or_zero(p.input_bias, channel)[0] +
-                 Pack<1>::load_or_zero(p.shift, image * p.shift_stride + channel)[0];
+    samples[i] = Vec<1>::load(column.first + p.pixels / 7 * (2 * i + 1) * column.stride)[0] +
+                 Vec<1>::load_or_zero(p.input_bias, channel)[0] +
+                 Vec<1>::load_or_zero(p.shift, image * p.shift_stride + channel)[0];
   }
   return fmaxf(fminf(samples[0], samples[1]), fminf(fmaxf(samples[0], samples[1]), samples[2]));
-}
-
-__device__ float2 warp_sum(float2 v) {
-#pragma unroll
-  for (int step = 16; step; step /= 2) {
-    v.x += __shfl_xor_sync(~0u, v.x, step);
-    v.y += __shfl_xor_sync(~0u, v.y, step);
-  }
-  return v;
 }
 
 // Adds `mine` of every block of the cluster, for the threads that ask.
@@ -136,19 +126,19 @@ __global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) {
   }
   await_inputs();
 
-  Pack<V> held[kHeld];
+  Vec<V> held[kHeld];
   const auto load = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      if (first + i * rows < end) held[i] = Pack<V>::load(column.first + (first + i * rows) * column.stride);
+      if (first + i * rows < end) held[i] = Vec<V>::load(column.first + (first + i * rows) * column.stride);
     }
   };
   int first = begin;
   if (kPass == Pass::kApply && begin < end) first += (end - 1 - begin) / batch * batch;
   load(first);
 
-  const Pack<V> input_bias = Pack<V>::load_or_zero(p.input_bias, channel);
-  const Pack<V> shift = Pack<V>::load_or_zero(p.shift, image * p.shift_stride + channel);
+  const Vec<V> input_bias = Vec<V>::load_or_zero(p.input_bias, channel);
+  const Vec<V> shift = Vec<V>::load_or_zero(p.shift, image * p.shift_stride + channel);
   if (thread < p.slab_groups) pivots[thread] = pivot_of(p, image, slab * p.slab_groups + thread);
   float offset[V];
 #pragma unroll
@@ -199,13 +189,13 @@ __global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) {
         for (int r = lane; r < rows; r += 32) total.x += sums[r * columns].x, total.y += sums[r * columns].y;
       }
     }
-    total = warp_sum(total);
+    total = {warp_sum(total.x), warp_sum(total.y)};
     if (lane == 0) (kPass == Pass::kSums ? partial_sums[g * p.chunks + chunk] : group_sums[g]) = total;
   }
   if constexpr (kPass == Pass::kSums) return;
 
-  const Pack<V> weight = Pack<V>::load_or_zero(p.weight, channel);
-  const Pack<V> bias = Pack<V>::load_or_zero(p.bias, channel);
+  const Vec<V> weight = Vec<V>::load_or_zero(p.weight, channel);
+  const Vec<V> bias = Vec<V>::load_or_zero(p.bias, channel);
   const bool clustered = kPass == Pass::kWhole && p.chunks > 1;
   float2 total;
   if (clustered) {
@@ -241,7 +231,7 @@ __global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) {
 #pragma unroll
         for (float& value : values) value = swish(value);
       }
-      Pack<V>::round(values).store(out + static_cast<int64_t>(first + i * rows) * p.channels);
+      Vec<V>::round(values).store(out + static_cast<int64_t>(first + i * rows) * p.channels);
     }
     if (first == begin) break;
     load(first -= batch);

@@ -1,111 +1,57 @@
-"""Launches the CUDA kernels, and chooses how a group norm is cut into blocks."""
+"""Launches the spatial kernels on any NVIDIA GPU."""
 
 from __future__ import annotations
 
 import math
-from functools import cache, lru_cache
-from typing import NamedTuple
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opbuild.ops.gpu import HOPPER, gpu_of
+from opbuild.ops.spatial.checks import convolved_size
+from opbuild.ops.spatial.cuda.norm_plan import plan_norm
+from opbuild.ops.spatial.hopper.plan import BAND, DEPTH, MANY_LAYERS, Problem, plan
 from opbuild.ops.spatial.layout import image, new_image, rows
-from opbuild.ops.spatial.native import NativeKernels, shift_rows
-from opbuild.ops.spatial.reference import Shortcut, join
+from opbuild.ops.spatial.native import Libraries, NativeKernels
+from opbuild.ops.spatial.reference import ACTIVATIONS, Shortcut, join
 
-# As in group_norm.cu.
-_THREADS = 256
-_HELD = 12
-_MAX_SLAB_GROUPS = 128
-
-
-class NormPlan(NamedTuple):
-    wide: bool
-    """Whether a thread moves 16 bytes at a time, or one element."""
-    slab_groups: int
-    chunks: int
-    two_passes: bool
+_PACK = 8  # Elements in 16 bytes, which TMA wants between pixels.
+_MAX_PIXELS = 2**28  # The kernel counts pixels in 32 bits, four to one when it upsamples.
+_FEW_OUTPUTS = 8  # Up to here, a 3x3 convolution is bound by reading its input nine times.
+_LARGE_PIXELS = 2**16
+_FOLD_FROM_PIXELS = 512  # On fewer, folding the weights costs more than it saves.
 
 
-@cache
-def multiprocessors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
-@lru_cache(4096)
-def plan_norm(
-    images: int,
-    pixels: int,
-    channels: int,
-    head_channels: int,
-    groups: int,
-    element_size: int,
-    processors: int,
-    max_cluster: int,
-) -> NormPlan | None:
-    """None when one group is wider than a block."""
-    size, pack = channels // groups, 16 // element_size
-    wide = math.gcd(channels, head_channels) % pack == 0 and (size >= pack or 2 * size == pack)
-    pack = pack if wide else 1
-    slabs = [
-        count
-        for count in range(1, min(groups, _MAX_SLAB_GROUPS) + 1)
-        if groups % count == 0 and count * size % pack == 0 and count * size <= pack * _THREADS
-    ]
-    if not slabs:
-        return None
-
-    def cut(least_bytes: int, unit: int) -> tuple[int, int, float]:
-        """Groups in a slab, slabs in all, and packs a thread if one block took a whole slab."""
-        widths = ((n, n * size * element_size) for n in slabs)
-        count = next((n for n, w in widths if w >= least_bytes and w % unit == 0), slabs[-1])
-        return count, images * groups // count, pixels / (_THREADS // (count * size // pack))
-
-    count, blocks, packs = cut(64, 1)
-    chunks = 1
-    while chunks < max_cluster and packs > 3 * chunks and 2 * blocks * chunks <= processors:
-        chunks *= 2
-    if packs <= chunks * (2 * _HELD if chunks <= 2 else _HELD + 4):
-        # Where 4 blocks to a cluster would fill the GPU once, 6 measure a fifth faster.
-        return NormPlan(wide, count, 6 if chunks == 4 else chunks, False)
-    count, blocks, packs = cut(128, 32)  # From DRAM, only whole sectors are cheap.
-    return NormPlan(wide, count, max(1, min(2 * processors // blocks, math.ceil(packs / 4))), True)
+def _steps(channels: int) -> int:
+    return -(-channels // DEPTH)
 
 
 class CudaKernels(NativeKernels):
-    def group_norm(
-        self,
-        x: Tensor,
-        groups: int,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        eps: float,
-        skip: Tensor | None,
-        input_bias: Tensor | None,
-        shift: Tensor | None,
-        silu: bool,
-    ) -> Tensor:
-        library = self.libraries[x.dtype]
+    """On Hopper, in fp16 and bf16, GEMMs go to gemm.cu where it can serve them."""
+
+    def __init__(self, build: Callable[..., Any], build_gemms: Callable[..., Any]) -> None:
+        super().__init__(build)
+        self.gemms = Libraries(build_gemms)
+
+    def has_epilogues(self, dtype: torch.dtype, device: torch.device) -> bool:
+        return dtype != torch.float32 and gpu_of(device).capability == HOPPER
+
+    def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
+        gemms = self.gemms.jobs(dtype) if self.has_epilogues(dtype, device) else []
+        return gemms + super().build_jobs(dtype, device)
+
+    def norm_launch(self, x: Tensor, channels: int, groups: int) -> tuple[object, ...] | None:
         images, head_channels, height, width = x.shape
-        channels = head_channels if skip is None else head_channels + skip.size(1)
         sizes = (images, height * width, channels, head_channels, groups, x.element_size())
-        plan = plan_norm(*sizes, multiprocessors(x.device), library.max_cluster(x))
-        if plan is None:
-            return super().group_norm(x, groups, weight, bias, eps, skip, input_bias, shift, silu)
-        out = new_image(x, images, channels, height, width)
-        sums = None
-        if plan.two_passes:
-            sums = x.new_empty((images, groups, plan.chunks, 2), dtype=torch.float32)
-        inputs = (
-            image(x),
-            image(skip),
-            rows(weight),
-            rows(bias),
-            rows(input_bias),
-            shift_rows(shift),
-        )
-        library.group_norm(*inputs, out, groups, eps, silu, *plan[:3], sums)
-        return out
+        max_cluster = self.libraries[x.dtype].max_cluster(x)
+        chosen = plan_norm(*sizes, gpu_of(x.device).multiprocessors, max_cluster)
+        if chosen is None:
+            return None
+        size = images, groups, chosen.chunks, 2
+        return *chosen[:3], x.new_empty(size, dtype=torch.float32) if chosen.two_passes else None
 
     def timestep_embedding(
         self, timesteps: Tensor, width: int, cos_first: bool, shift: float, scale: float
@@ -114,6 +60,58 @@ class CudaKernels(NativeKernels):
         library = self.libraries[next(iter(self.libraries), torch.float32)]
         out = timesteps.new_empty((timesteps.size(0), width))
         library.timestep_embedding(timesteps, out, cos_first, shift, scale)
+        return out
+
+    def _takes(self, x: Tensor, weights: Sequence[Tensor], multiple: int = BAND) -> bool:
+        return (
+            self.has_epilogues(x.dtype, x.device)
+            and x.size(-1) % _PACK == 0
+            and x.numel() // x.size(-1) < _MAX_PIXELS
+            and all(weight.size(0) % multiple == 0 for weight in weights)
+        )
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: str | None,
+        residual: Tensor | None,
+    ) -> Tensor:
+        if not self._takes(x, [weight], 2 * BAND if activation == "geglu" else BAND):
+            return super().linear(x, weight, bias, activation, residual)
+        return self._multiply(x, [weight], [bias], activation, rows(residual))
+
+    def linears(
+        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+    ) -> list[Tensor]:
+        if not self._takes(x, weights):
+            return super().linears(x, weights, biases)
+        x, outs = rows(x), list[Tensor]()
+        size = math.ceil(len(weights) / math.ceil(len(weights) / MANY_LAYERS))
+        for at in range(0, len(weights), size):
+            some = weights[at : at + size]
+            out = self._multiply(x, some, biases[at : at + size], None, None)
+            outs += out.split_with_sizes([weight.size(0) for weight in some], -1)
+        return outs
+
+    def _multiply(
+        self,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        activation: str | None,
+        residual: Tensor | None,
+    ) -> Tensor:
+        sizes, depth = [weight.size(0) for weight in weights], x.size(-1)
+        outputs = sum(sizes) // (2 if activation == "geglu" else 1)
+        count, boundary = x.numel() // depth, math.gcd(*sizes[:-1])
+        shape = 1, 1, count, outputs, _steps(depth)
+        problem = Problem(*shape, 1, activation, False, len(sizes), boundary, residual is not None)
+        line = rows(x).as_strided((1, depth, 1, count), (0, 1, 0, depth))
+        out = x.new_empty((*x.shape[:-1], outputs))
+        layers = [(rows(w), rows(b)) for w, b in zip(weights, biases, strict=True)]
+        self._launch(problem, line, layers, residual, None, out, 1, 0)
         return out
 
     def conv2d(
@@ -127,13 +125,115 @@ class CudaKernels(NativeKernels):
         residual: Tensor | None,
         shortcut: Shortcut | None,
     ) -> Tensor:
-        # torch adds a convolution's bias in a pass of its own; here one pass adds everything.
-        out = self.convolve(image(x), weight, None, stride, padding, upsample)
+        images, channels, height, width = x.shape
+        outputs, _, taps, taps_across = weight.shape
+        sources = [] if shortcut is None else [shortcut.x, shortcut.skip]
+        shortcut_channels = [source.size(1) for source in sources if source is not None]
+        size = convolved_size(x, weight, stride, padding, upsample)
+        pixels = images * max(height * width, size[0] * size[1])
+        if (
+            not self.has_epilogues(x.dtype, x.device)
+            or taps != taps_across
+            or stride > 2
+            # Large images of few channels, as a ControlNet's hint, would be mostly padding.
+            or (taps > 1 and channels <= DEPTH // 2 and outputs < 128 and pixels >= _LARGE_PIXELS)
+            or pixels >= _MAX_PIXELS
+            or any(count % _PACK for count in shortcut_channels)
+            or (outputs % BAND and (residual is not None or shortcut is not None))
+        ):
+            out = self.convolve(image(x), weight, None, stride, padding, upsample)
+            return self._epilogue(out, bias, residual, shortcut)
+        window = taps, stride, padding, upsample
+        if window == (3, 1, (1, 1), False) and outputs <= _FEW_OUTPUTS:
+            return self._convolve_by_taps(x, weight, bias)
+        if window == (1, 1, (0, 0), False) and max(channels, outputs) < BAND:
+            out = new_image(x, images, outputs, height, width)
+            self.gemms[x.dtype].mix(x, rows(weight), rows(bias), out)
+            return out
+        # TMA is slow on rows under 128 bytes, and cannot read ragged ones.
+        deep = _steps(channels) * DEPTH if channels < DEPTH or channels % _PACK else channels
+        wide = outputs + -outputs % BAND
+        if (deep, wide) != (channels, outputs):
+            x, weight = self._refit(x, images, deep), self._refit(weight, wide, deep)
+            if bias is not None:
+                bias = self._refit(bias[None, :, None, None], 1, wide).view(-1)
+            out = self.conv2d(x, weight, bias, stride, padding, upsample, residual, shortcut)
+            return self._refit(out, images, outputs)
+
+        out, weight = new_image(x, images, outputs, *size), image(weight)
+        worth_folding = shortcut is None and images * height * width >= _FOLD_FROM_PIXELS
+        fold = window == (3, 1, (1, 1), True) and worth_folding
+        if fold:
+            folded = x.new_empty((4 * outputs, 2, 2, channels))
+            self.gemms[x.dtype].fold_taps(weight, folded)
+            weight, taps, size = folded, 2, (height, width)
+        elif upsample:
+            x = self.upsample_nearest(x, 2 * height, 2 * width)
+        steps = taps * taps * _steps(channels) + sum(map(_steps, shortcut_channels))
+        problem = Problem(
+            images, *size, outputs, steps, stride, upsampled=fold, residual=residual is not None
+        )
+        layers = [(weight, rows(bias))]
+        self._launch(problem, image(x), layers, image(residual), shortcut, out, taps, padding[0])
+        return out
+
+    def _epilogue(
+        self, out: Tensor, bias: Tensor | None, residual: Tensor | None, shortcut: Shortcut | None
+    ) -> Tensor:
+        """torch adds a convolution's bias in a pass of its own; here one pass adds everything."""
         shortcut_bias = None
         if shortcut is not None:
             joined, shortcut_bias = image(join(shortcut.x, shortcut.skip)), shortcut.bias
             residual = self.convolve(joined, shortcut.weight, None, 1, (0, 0), False)
         if bias is not None or residual is not None:
             added = rows(bias), image(residual), rows(shortcut_bias)
-            self.libraries[x.dtype].bias_add(out, *added, out, out.size(1))
+            self.libraries[out.dtype].bias_add(out, *added, out, out.size(1))
+        return out
+
+    def _convolve_by_taps(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        outputs, channels = weight.shape[:2]
+        each_tap = weight.permute(0, 2, 3, 1).reshape(9 * outputs, channels, 1, 1)
+        each_tap = self._refit(each_tap, 9 * outputs + -9 * outputs % BAND, channels)
+        taps = self.conv2d(x, each_tap, None, 1, (0, 0), False, None, None)
+        out = new_image(x, x.size(0), outputs, x.size(2), x.size(3))
+        self.gemms[x.dtype].add_taps(taps, rows(bias), out)
+        return out
+
+    def _launch(
+        self,
+        problem: Problem,
+        x: Tensor,
+        layers: Sequence[tuple[Tensor, Tensor | None]],
+        residual: Tensor | None,
+        shortcut: Shortcut | None,
+        out: Tensor,
+        taps: int,
+        padding: int,
+    ) -> None:
+        processors = gpu_of(x.device).multiprocessors
+        chosen = plan(problem, processors)
+        table = array("q")
+        for weight, bias in layers:
+            table.append(weight.data_ptr())
+            table.append(0 if bias is None else bias.data_ptr())
+            table.append(weight.size(0))
+        second: tuple[Tensor | None, ...] = (None,) * 4
+        if shortcut is not None:
+            head, weight, bias, tail = shortcut
+            second = image(head), image(tail), image(weight), rows(bias)
+        sums = None
+        if chosen.splits > 1:
+            sums = x.new_empty((chosen.splits, out.numel()), dtype=torch.float32)
+        tensors = x, table.buffer_info()[0], len(layers), residual, *second, out, sums
+        sizes = problem.height, problem.width, problem.outputs
+        window = taps, problem.stride, padding, problem.upsampled
+        activation = ACTIVATIONS.index(problem.activation)
+        self.gemms[x.dtype].gemm(*tensors, *sizes, *window, activation, *chosen, processors)
+
+    def _refit(self, x: Tensor, images: int, channels: int) -> Tensor:
+        """`x` cut, or filled with zeros, along its first two dimensions."""
+        if x.shape[:2] == (images, channels):
+            return x
+        out = new_image(x, images, channels, x.size(2), x.size(3))
+        self.gemms[x.dtype].refit(x, out)
         return out

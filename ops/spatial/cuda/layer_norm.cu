@@ -22,7 +22,7 @@ struct Rows {
 
 // Over `lanes` neighbouring threads, which may span the block's warps.
 __device__ float row_sum(float value, int lanes, float* across_warps) {
-  for (int step = min(lanes, 32) / 2; step; step /= 2) value += __shfl_xor_sync(~0u, value, step);
+  value = warp_sum(value, min(lanes, 32));
   if (lanes <= 32) return value;
   if (threadIdx.x % 32 == 0) across_warps[threadIdx.x / 32] = value;
   __syncthreads();
@@ -32,15 +32,15 @@ __device__ float row_sum(float value, int lanes, float* across_warps) {
 
 // The sum is rounded before it is normalised, as it is when the two are separate operations.
 template <int V>
-__device__ Pack<V> add(const Pack<V>& a, const Pack<V>& b) {
+__device__ Vec<V> add(const Vec<V>& a, const Vec<V>& b) {
   float values[V];
 #pragma unroll
   for (int j = 0; j < V; ++j) values[j] = a[j] + b[j];
-  return Pack<V>::round(values);
+  return Vec<V>::round(values);
 }
 
 __global__ void __launch_bounds__(kThreads) layer_norm_kernel(const Rows p) {
-  using Wide = Pack<kWide>;
+  using Wide = Vec<kWide>;
   __shared__ float across_warps[2][kThreads / 32];
   const int lanes = 1 << p.lane_bits;
   const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> p.lane_bits;
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) layer_norm_kernel(const Rows p) {
 }
 
 __global__ void __launch_bounds__(kThreads) any_layer_norm_kernel(const Rows p) {
-  using One = Pack<1>;
+  using One = Vec<1>;
   __shared__ float across_warps[2][kThreads / 32];
   const int64_t base = int64_t{blockIdx.x} * p.width;
   const auto read = [&](int at) { return add(One::load(p.x + base + at), One::load_or_zero(p.residual, base + at)); };

@@ -17,15 +17,15 @@ struct Activate {
     float values[V];
     if (activation == kGeglu) {
       const Element* from = x + 2 * row * width + column;
-      const Pack<V> value = Pack<V>::load(from), gate = Pack<V>::load(from + width);
+      const Vec<V> value = Vec<V>::load(from), gate = Vec<V>::load(from + width);
 #pragma unroll
       for (int j = 0; j < V; ++j) values[j] = value[j] * gelu(gate[j]);
     } else {
-      const Pack<V> value = Pack<V>::load(x + row * width + column);
+      const Vec<V> value = Vec<V>::load(x + row * width + column);
 #pragma unroll
       for (int j = 0; j < V; ++j) values[j] = activate(value[j], activation);
     }
-    Pack<V>::round(values).store(out + row * width + column);
+    Vec<V>::round(values).store(out + row * width + column);
   }
 };
 
@@ -36,12 +36,12 @@ struct BiasAdd {
   template <int V>
   __device__ void at(int64_t row, int column, int width) const {
     const int64_t index = row * width + column;
-    const Pack<V> a = Pack<V>::load(x + index), b = Pack<V>::load_or_zero(bias, column);
-    const Pack<V> c = Pack<V>::load_or_zero(residual, index), d = Pack<V>::load_or_zero(residual_bias, column);
+    const Vec<V> a = Vec<V>::load(x + index), b = Vec<V>::load_or_zero(bias, column);
+    const Vec<V> c = Vec<V>::load_or_zero(residual, index), d = Vec<V>::load_or_zero(residual_bias, column);
     float values[V];
 #pragma unroll
     for (int j = 0; j < V; ++j) values[j] = (a[j] + b[j]) + (c[j] + d[j]);
-    Pack<V>::round(values).store(out + index);
+    Vec<V>::round(values).store(out + index);
   }
 };
 
@@ -58,7 +58,7 @@ struct Upsample {
     const int from_row = min(static_cast<int>(row * height_ratio), height - 1);
     const int from_column = min(static_cast<int>(column * width_ratio), width - 1);
     const int64_t from = (image * height + from_row) * width + from_column;
-    Pack<V>::load(x + from * channels + channel).store(out + pixel * channels + channel);
+    Vec<V>::load(x + from * channels + channel).store(out + pixel * channels + channel);
   }
 };
 

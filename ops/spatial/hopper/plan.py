@@ -1,4 +1,4 @@
-"""Chooses a product's tile, box and split of k, from a model of its running time."""
+"""Chooses a GEMM's tile, box and split of k, from a model of its running time."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Tile(NamedTuple):
         return self.pixels * self.outputs // (128 if self.turns else 256)
 
 
-# In the order of run_tile in product.cu.
+# In the order of run_tile in gemm.cu.
 TILES = (
     Tile(128, 32),
     Tile(128, 160),
@@ -72,7 +72,7 @@ def _ceil_div(a: int, b: int) -> int:
 @lru_cache(1024)
 def _best_box(images: int, height: int, width: int, pixels: int, stride: int) -> tuple[int, ...]:
     """The fewest boxes of at most `pixels` that cover the images, and that box's size."""
-    side = 256 // stride  # The copy engine's limit.
+    side = 256 // stride  # TMA's limit.
     options = []
     for across in range(1, min(width, pixels, side) + 1):
         down = min(height, pixels // across, side)
@@ -113,7 +113,7 @@ def candidates(problem: Problem, processors: int) -> Iterator[tuple[float, Plan]
 def _microseconds(
     problem: Problem, tile: Tile, box: int, tiles: int, splits: int, processors: int
 ) -> float:
-    """The constants are a least-squares fit to timings of real models' products on an H200."""
+    """The constants are a least-squares fit to timings of real models' GEMMs on an H200."""
     waves, busy = _ceil_div(tiles * splits, processors), min(1, tiles * splits / processors)
     area = tile.pixels * tile.outputs / 128**2
     # A step waits for the tensor cores or for its copies, and for both when they are about equal.

@@ -1,9 +1,8 @@
-// What the host tells the product kernel, and the tilings that it is built for.
+// What the host tells the GEMM kernel, and the tilings that it is built for.
 #pragma once
 
 #include <cuda.h>
 
-#include "../cuda/divisor.cuh"
 #include "../cuda/element.cuh"
 
 namespace spatial {
@@ -11,7 +10,7 @@ namespace spatial {
 constexpr int kDepth = 64;      // Elements of k in a stage.
 constexpr int kRowBytes = 128;  // The same in bytes.
 constexpr int kBand = 32;       // Outputs that are shuffled together.
-constexpr int kProductThreads = 384;
+constexpr int kGemmThreads = 384;
 constexpr int kFewLayers = 3, kManyLayers = 24;  // The second fills the 4 KB of kernel arguments.
 
 struct Geometry {
@@ -30,7 +29,7 @@ struct Geometry {
 
 // Several weights side by side are several layers on one input. A shortcut's are the second.
 template <int kLayers>
-struct Product {
+struct Gemm {
   CUtensorMap x, shortcut[2], weights[kLayers];
   Geometry g;
   const Element *residual, *shortcut_bias;
@@ -54,10 +53,10 @@ struct Tile {
 };
 
 template <int kLayers>
-using ProductKernel = void (*)(Product<kLayers>);
+using GemmKernel = void (*)(Gemm<kLayers>);
 
 // Instantiated in tiles_*.cu, which are several so that they compile in parallel.
 template <class T, int kLayers = kFewLayers>
-ProductKernel<kLayers> kernel_for();
+GemmKernel<kLayers> kernel_for();
 
 }  // namespace spatial

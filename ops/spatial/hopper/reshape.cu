@@ -1,4 +1,4 @@
-// Small kernels for the convolutions that do not fit the product kernel's tiles as they are.
+// Small kernels for the convolutions that do not fit the GEMM kernel's tiles as they are.
 //
 // Layout: images are [N, C, H, W] over channels-last memory. Tiling: rows.cuh's. Bound: memory.
 #include "../cuda/rows.cuh"
@@ -15,9 +15,9 @@ struct FoldTaps {
 
   template <int V>
   __device__ void at(int64_t n, int channel, int channels) const {
-    Pack<V> taps[9];
+    Vec<V> taps[9];
 #pragma unroll
-    for (int tap = 0; tap < 9; ++tap) taps[tap] = Pack<V>::load(weight + (n * 9 + tap) * channels + channel);
+    for (int tap = 0; tap < 9; ++tap) taps[tap] = Vec<V>::load(weight + (n * 9 + tap) * channels + channel);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int corner = i / 4, pixel = i % 4;
@@ -30,7 +30,7 @@ struct FoldTaps {
 #pragma unroll
         for (int j = 0; j < V; ++j) total[j] += taps[tap][j];
       }
-      Pack<V>::round(total).store(folded + ((corner * outputs + n) * 4 + pixel) * channels + channel);
+      Vec<V>::round(total).store(folded + ((corner * outputs + n) * 4 + pixel) * channels + channel);
     }
   }
 };
@@ -52,7 +52,7 @@ struct Refit {
     for (int j = 0; j < V; ++j) {
       values[j] = image < images && channel + j < channels ? static_cast<float>(from[(channel + j) * strides[1]]) : 0.f;
     }
-    Pack<V>::round(values).store(out + pixel * out_channels + channel);
+    Vec<V>::round(values).store(out + pixel * out_channels + channel);
   }
 };
 
@@ -67,15 +67,15 @@ struct AddTaps {
   __device__ void at(int64_t pixel, int output, int outputs) const {
     const auto [line, column] = divide(pixel, width);
     const int row = divide(line, height).remainder;
-    float total = Pack<1>::load_or_zero(bias, output)[0];
+    float total = Vec<1>::load_or_zero(bias, output)[0];
 #pragma unroll
     for (int tap = 0; tap < 9; ++tap) {
       const int down = tap / 3 - 1, across = tap % 3 - 1;
       const bool inside = row + down >= 0 && row + down < height && column + across >= 0 && column + across < width;
       const int64_t neighbour = pixel + down * width + across;
-      total += Pack<1>::load_or_zero(inside ? taps : nullptr, neighbour * tap_channels + 9 * output + tap)[0];
+      total += Vec<1>::load_or_zero(inside ? taps : nullptr, neighbour * tap_channels + 9 * output + tap)[0];
     }
-    Pack<1>::round({total}).store(out + pixel * outputs + output);
+    Vec<1>::round({total}).store(out + pixel * outputs + output);
   }
 };
 
@@ -91,12 +91,12 @@ struct Mix {
     const auto [line, column] = divide(pixel, width);
     const auto [image, row] = divide(line, height);
     const Element* const from = x + image * strides[0] + row * strides[2] + column * strides[3];
-    float total = Pack<1>::load_or_zero(bias, output)[0];
+    float total = Vec<1>::load_or_zero(bias, output)[0];
 #pragma unroll 4
     for (int c = 0; c < channels; ++c) {
       total += static_cast<float>(from[c * strides[1]]) * static_cast<float>(weight[output * channels + c]);
     }
-    Pack<1>::round({total}).store(out + pixel * outputs + output);
+    Vec<1>::round({total}).store(out + pixel * outputs + output);
   }
 };
 

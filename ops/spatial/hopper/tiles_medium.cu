@@ -1,5 +1,5 @@
 // Tiles that fill the GPU in about one wave.
-#include "product.cuh"
+#include "gemm.cuh"
 
 SPATIAL_INSTANTIATE(kFewLayers, 128, 128);
 SPATIAL_INSTANTIATE(kFewLayers, 128, 160);

@@ -1,5 +1,5 @@
 // Tiles for few outputs or few pixels.
-#include "product.cuh"
+#include "gemm.cuh"
 
 SPATIAL_INSTANTIATE(kFewLayers, 128, 32);
 SPATIAL_INSTANTIATE(kManyLayers, 128, 32);

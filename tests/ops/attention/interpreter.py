@@ -14,10 +14,10 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from opbuild.ops.attention import Attention
-from opbuild.ops.attention.gpu import Gpu
 from opbuild.ops.attention.triton import kernels
 from opbuild.ops.attention.triton.dispatch import TritonKernels
 from opbuild.ops.attention.triton.variants import MASK_DTYPES, declare_attend, declare_combine
+from opbuild.ops.gpu import Gpu
 
 POINTEES = {name: dtype for dtype, name in MASK_DTYPES.items()} | {"u8": torch.uint8}
 SCALARS = {

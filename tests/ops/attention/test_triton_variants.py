@@ -14,8 +14,8 @@ from opbuild.errors import CompileError, NotPrebuiltError, ToolchainError
 from opbuild.ops.attention import Attention, Kernel
 from opbuild.ops.attention.checks import describe
 from opbuild.ops.attention.cuda import CudaKernels
-from opbuild.ops.attention.gpu import Gpu
 from opbuild.ops.attention.triton.dispatch import TritonKernels, bundled, candidates
+from opbuild.ops.gpu import Gpu
 from tests.ops.attention.cases import make_call, random_call
 
 # What one program may have on sm_86, sm_89 and sm_120, which get sm_80's tiles; and on sm_90.

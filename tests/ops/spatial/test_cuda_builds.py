@@ -16,12 +16,12 @@ def test_the_kernels_for_every_gpu_compile(arch, dtype, monkeypatch):
 
 
 @pytest.mark.usefixtures("nvcc")
-def test_the_hopper_products_compile_and_every_tile_links(monkeypatch):
+def test_the_hopper_gemms_compile_and_every_tile_links(monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
-    (products,) = SpatialInferenceBuilder().parts()
-    assert callable(products.kernels(**VARIANTS[torch.float16]).product)
+    (gemms,) = SpatialInferenceBuilder().parts()
+    assert callable(gemms.kernels(**VARIANTS[torch.float16]).gemm)
 
 
-def test_a_bundle_for_other_gpus_leaves_the_hopper_products_out(monkeypatch):
+def test_a_bundle_for_other_gpus_leaves_the_hopper_gemms_out(monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;8.9")
     assert SpatialInferenceBuilder().parts() == []

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.ops.spatial.hopper import kernels
+from opbuild.ops.spatial.cuda import kernels
 from tests.ops.spatial.exact import Draw
+from tests.ops.spatial.test_gemm import CONVOLUTIONS, check_conv, check_linear
 from tests.ops.spatial.test_norms import IMAGES, LARGE_IMAGES, check_group_norm
-from tests.ops.spatial.test_products import CONVOLUTIONS, check_conv, check_linear
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
 
@@ -48,7 +48,7 @@ def test_overlapping_launches_give_what_separate_ones_do(device):
         assert torch.equal(out, run(torch.cuda.synchronize))
 
 
-def test_a_new_thread_can_start_with_a_product_on_a_stream_of_its_own(device):
+def test_a_new_thread_can_start_with_a_gemm_on_a_stream_of_its_own(device):
     op, draw = opbuild.load_op("spatial_inference"), Draw(device, torch.float16)
     x, weight, stream = draw(300, 64), draw(64, 64), torch.cuda.Stream()
     expected = op.linear(x, weight)
@@ -65,7 +65,7 @@ def test_a_new_thread_can_start_with_a_product_on_a_stream_of_its_own(device):
 
 def test_code_built_for_ampere_gives_the_same_results(device, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0+PTX")
-    monkeypatch.setattr(kernels, "_is_hopper", lambda device: False)
+    monkeypatch.setattr(kernels, "HOPPER", None)
     op, draw = opbuild.load_op("spatial_inference"), Draw(device, torch.float16)
     assert op.kernels.libraries[torch.float16].max_cluster(draw(1)) == 1
     for sizes in IMAGES + LARGE_IMAGES[:1]:

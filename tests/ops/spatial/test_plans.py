@@ -5,18 +5,18 @@ import random
 import re
 
 from opbuild.ops import op_source
-from opbuild.ops.spatial.cuda.kernels import plan_norm
+from opbuild.ops.spatial.cuda.norm_plan import plan_norm
 from opbuild.ops.spatial.hopper.plan import FEW_LAYERS, TILES, Problem, Tile, candidates, plan
 
 
 def test_the_planner_and_the_kernel_number_the_tiles_alike():
-    source = op_source("spatial/hopper/product.cu").read_text()
+    source = op_source("spatial/hopper/gemm.cu").read_text()
     cases = re.findall(r"case (\d+): return run<Tile<(\d+), (\d+)(, true)?>>", source)
     found = {int(index): Tile(int(m), int(n), bool(turns)) for index, m, n, turns in cases}
     assert found == dict(enumerate(TILES))
 
 
-def test_every_product_has_a_plan_within_the_limits_of_the_hardware():
+def test_every_gemm_has_a_plan_within_the_limits_of_the_hardware():
     rng = random.Random(0)
     for _ in range(300):
         layers = rng.choice([1, 1, 3, 24])

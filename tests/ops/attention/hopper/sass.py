@@ -32,18 +32,18 @@ def written(name, operands):
 
 
 def overwritten_operands(sass):
-    """Addresses that write a register which a product may still be reading.
+    """Addresses that write a register which a wgmma may still be reading.
 
-    ptxas before CUDA 13.3 can emit such code after a wait that leaves some products running.
+    ptxas before CUDA 13.3 can emit such code after a wait that leaves some wgmmas running.
     """
     code = {
         int(address, 16): (guard, name, operands.replace(".reuse", "").split(", "))
         for address, guard, name, operands in INSTRUCTION.findall(sass)
     }
     found = set()
-    for start, (_, product, arguments) in code.items():
-        reading = registers(arguments[1], 4) if product.startswith("HGMMA") else set()
-        # Each path carries how many groups have been committed, this product's own included.
+    for start, (_, wgmma, arguments) in code.items():
+        reading = registers(arguments[1], 4) if wgmma.startswith("HGMMA") else set()
+        # Each path carries how many groups have been committed, this wgmma's own included.
         paths, seen = [(start, 0)] if reading else [], set()
         while paths:
             address, commits = state = paths.pop()

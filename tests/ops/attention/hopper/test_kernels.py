@@ -11,9 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from opbuild.builders.cuda._hopper_attention import HopperAttentionBuilder
 from opbuild.errors import InputError
 from opbuild.ops.attention.checks import describe
-from opbuild.ops.attention.gpu import gpu_of
 from opbuild.ops.attention.hopper.rules import family, fastest
 from opbuild.ops.attention.hopper.tiling import Launch, ceil_div
+from opbuild.ops.gpu import gpu_of
 from tests.ops.attention.cases import (
     LAYOUTS,
     Call,

@@ -3,7 +3,9 @@ import torch
 import torch.nn.functional as F
 
 import opbuild
-from opbuild.ops.spatial.hopper import kernels, plan
+from opbuild.ops.gpu import HOPPER, Gpu
+from opbuild.ops.spatial.cuda import kernels
+from opbuild.ops.spatial.hopper import plan
 from tests.ops.spatial.exact import Draw, assert_exact, wide
 from tests.ops.spatial.test_pointwise import MEANINGS
 
@@ -110,12 +112,12 @@ HOPPER_CASES = {
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("processors", [6, 132])  # With few, each block walks through many tiles.
 @pytest.mark.parametrize("case", HOPPER_CASES)
-def test_every_hopper_plan_gives_the_same_product(device, dtype, processors, case, monkeypatch):
+def test_every_hopper_plan_gives_the_same_result(device, dtype, processors, case, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs compute capability 9.0")
     check = HOPPER_CASES[case](opbuild.load_op("spatial_inference"), Draw(device, dtype))
     problems = []
-    monkeypatch.setattr(kernels, "multiprocessors", lambda device: processors)
+    monkeypatch.setattr(kernels, "gpu_of", lambda device: Gpu(HOPPER, processors))
     monkeypatch.setattr(kernels, "plan", lambda *key: problems.append(key) or plan.plan(*key))
     check()
     (key,) = problems

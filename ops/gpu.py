@@ -1,4 +1,4 @@
-"""What attention needs to know of a GPU."""
+"""What the ops need to know of a GPU."""
 
 from __future__ import annotations
 

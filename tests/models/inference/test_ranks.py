@@ -12,7 +12,7 @@ import opbuild
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.models import DiffusersAttention, InferenceConfig, SoftmaxContextOp, WorkspaceOp
 from tests import ROOT
-from tests.inference.helpers import assert_near
+from tests.ops.inference.helpers import assert_near
 
 
 def check_layer(group, alone):
@@ -66,7 +66,13 @@ def test_two_ranks_with_half_the_heads_each_match_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.inference.test_ranks", str(rank), tmp_path / "store"],
+            [
+                sys.executable,
+                "-m",
+                "tests.models.inference.test_ranks",
+                str(rank),
+                tmp_path / "store",
+            ],
             cwd=ROOT,
         )
         for rank in range(2)

@@ -8,7 +8,7 @@ import torch
 import opbuild
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.models import InferenceConfig, SoftmaxContextOp, WorkspaceOp
-from tests.inference.helpers import FLOATS, assert_near, whole_sequence
+from tests.ops.inference.helpers import FLOATS, assert_near, whole_sequence
 
 
 def decoder(**settings):

@@ -1,5 +1,5 @@
-// The host side of product.cuh, and the sum that ends a product whose k was split.
-#include <cudaTypedefs.h>
+// The host side of gemm.cuh, and the sum that ends a GEMM whose k was split.
+#include <opbuild/sm90/tensor_map.cuh>
 
 #include <algorithm>
 
@@ -9,26 +9,14 @@
 namespace spatial {
 namespace {
 
+using opbuild::sm90::tensor_map;
+
 struct Layer {
   const Element *weight, *bias;
   int64_t rows;
 };
 
-template <int kRank>
-CUtensorMap tensor_map(const Element* base, const cuuint64_t (&sizes)[kRank], const cuuint64_t (&strides)[kRank - 1],
-                       const cuuint32_t (&box)[kRank], const cuuint32_t (&steps)[kRank]) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    OPBUILD_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  CUtensorMap map;
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<Element*>(base), sizes,
-                                 strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  OPBUILD_CHECK(result == CUDA_SUCCESS, "the driver refused a tensor map (error %d)", static_cast<int>(result));
-  return map;
-}
+constexpr auto kPromotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
 
 // Of a dense channels-last [N, C, H, W].
 CUtensorMap image_map(const opbuild::Tensor& x, const Geometry& g, cuuint32_t stride) {
@@ -36,7 +24,7 @@ CUtensorMap image_map(const opbuild::Tensor& x, const Geometry& g, cuuint32_t st
   const cuuint64_t pixel = channels * sizeof(Element);
   return tensor_map<4>(elements(x), {channels, width, height, images}, {pixel, pixel * width, pixel * width * height},
                        {kDepth, g.box_width.value * stride, g.box_height.value * stride, cuuint32_t(g.box_images)},
-                       {1, stride, stride, 1});
+                       {1, stride, stride, 1}, kPromotion);
 }
 
 // Row e + 2q + 8b of a band in shared memory is row e + 2b + 8q of the weight: wgmma gives
@@ -45,7 +33,7 @@ CUtensorMap weight_map(const Element* weight, cuuint64_t rows, cuuint64_t depth,
   OPBUILD_CHECK(rows % kBand == 0, "a weight's rows must be a multiple of %d", kBand);
   const cuuint64_t row = depth * sizeof(Element);
   return tensor_map<5>(weight, {depth, 2, 4, 4, rows / kBand}, {row, 8 * row, 2 * row, kBand * row},
-                       {kDepth, 2, 4, 4, box_rows / kBand}, {1, 1, 1, 1, 1});
+                       {kDepth, 2, 4, 4, box_rows / kBand}, {1, 1, 1, 1, 1}, kPromotion);
 }
 
 struct AddSplits {
@@ -63,7 +51,7 @@ struct AddSplits {
       const float4 part = *reinterpret_cast<const float4*>(partial_sums + split * count + index);
       total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
     }
-    Pack<V>::round(total).store(out + index);
+    Vec<V>::round(total).store(out + index);
   }
 };
 
@@ -82,10 +70,9 @@ struct Call {
 
 template <class T, int kLayers = kFewLayers>
 void run(const Call& call) {
-  // First, because it also gives a new thread the context that the driver needs for tensor maps.
   const auto kernel = kernel_for<T, kLayers>();
   OPBUILD_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, T::kSharedBytes));
-  Product<kLayers> p = {};
+  Gemm<kLayers> p = {};
   Geometry& g = p.g = call.g;
   const bool gated = g.activation == kGeglu;
   OPBUILD_CHECK(gated ? T::kCanGate : g.activation == kNone || T::kCanActivate,
@@ -117,7 +104,7 @@ void run(const Call& call) {
   p.partial_sums = call.partial_sums;
 
   const int blocks = std::min(call.blocks, g.work_count);
-  launch(kernel, true, {blocks, kProductThreads, 1, T::kSharedBytes}, p);
+  launch(kernel, true, {blocks, kGemmThreads, 1, T::kSharedBytes}, p);
   if (g.splits > 1) {
     const int64_t count = int64_t{g.images} * g.height * g.width * g.outputs;
     over_packs<4>(AddSplits{p.partial_sums, p.out, count, g.splits}, count, g.outputs);
@@ -153,11 +140,11 @@ using namespace spatial;
 
 // Images are [N, C, H, W] over channels-last memory. `layers` is the address of `layer_count`
 // triples of int64: weight address, bias address or 0, rows. `head` and `tail` are the shortcut's input.
-void product(opbuild::Tensor x, int64_t layers, int layer_count, MaybeTensor residual, MaybeTensor head,
-             MaybeTensor tail, MaybeTensor shortcut_weight, MaybeTensor shortcut_bias, opbuild::MutableTensor out,
-             std::optional<opbuild::MutableTensor> partial_sums, int height, int width, int outputs, int taps_across,
-             int stride, int padding, bool upsampled, int activation, int tile, int box_images, int box_height,
-             int box_width, int splits, bool pixels_first, int blocks) {
+void gemm(opbuild::Tensor x, int64_t layers, int layer_count, MaybeTensor residual, MaybeTensor head, MaybeTensor tail,
+          MaybeTensor shortcut_weight, MaybeTensor shortcut_bias, opbuild::MutableTensor out,
+          std::optional<opbuild::MutableTensor> partial_sums, int height, int width, int outputs, int taps_across,
+          int stride, int padding, bool upsampled, int activation, int tile, int box_images, int box_height,
+          int box_width, int splits, bool pixels_first, int blocks) {
   Geometry g = {int(x.size(0)), height, width, box_images, box_height, box_width};
   g.boxes_down = ceil_div(height, box_height);
   g.boxes_across = ceil_div(width, box_width);
@@ -176,11 +163,11 @@ void product(opbuild::Tensor x, int64_t layers, int layer_count, MaybeTensor res
   g.activation = activation;
   g.pixels_first = pixels_first;
   g.upsampled = upsampled;
-  OPBUILD_CHECK(splits == 1 || (partial_sums && activation == kNone && !upsampled), "this product cannot be split");
+  OPBUILD_CHECK(splits == 1 || (partial_sums && activation == kNone && !upsampled), "this GEMM cannot be split");
   const int boxes = ceil_div(g.images, box_images) * g.boxes_down * g.boxes_across;
   const Layer shortcut = {elements(shortcut_weight), elements(shortcut_bias), outputs};
   run_tile(tile, {x, head, tail, reinterpret_cast<const Layer*>(layers), layer_count, shortcut, elements(residual),
                   elements(out), partial_sums ? partial_sums->data<float>() : nullptr, boxes, blocks, g});
 }
 
-OPBUILD_EXPORT(product);
+OPBUILD_EXPORT(gemm);

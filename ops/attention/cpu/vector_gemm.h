@@ -1,4 +1,4 @@
-// A panel's two products on the vector units, in float32, for every dtype.
+// A panel's two GEMMs on the vector units, in float32, for every dtype.
 //
 // Both are one register tile: kTile scalars of the keys or the values, broadcast, by the panel's
 // vectors. So neither the head size nor the number of keys is padded to a vector.
@@ -8,7 +8,7 @@
 
 namespace attention {
 
-class VectorProducts {
+class VectorGemm {
  public:
   static constexpr int kVectors = kPanelVectors;
   static constexpr int kKeyMultiple = 16;
@@ -22,7 +22,7 @@ class VectorProducts {
   static int query_room(const Problem& p) { return round_up(p.head_dim, kLanes); }
   static int sum_room(const Problem& p) { return round_up(p.value_dim, kLanes); }
 
-  VectorProducts(const Problem& p, int block)
+  VectorGemm(const Problem& p, int block)
       : p_(p),
         // Rows that lie a multiple of 512 bytes apart would compete for a few sets of L1.
         key_step_(query_room(p) % 128 ? query_room(p) : query_room(p) + 16),

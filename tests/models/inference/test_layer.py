@@ -11,7 +11,7 @@ from opbuild import compat, models
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.models import DiffusersAttention, InferenceConfig
 from opbuild.models.fused import fuse
-from tests.inference.helpers import FLOATS, assert_near
+from tests.ops.inference.helpers import FLOATS, assert_near
 
 convert = DiffusersAttention.from_diffusers
 

@@ -1,8 +1,8 @@
-// A panel's two products on the matrix unit, for bfloat16. Softmax is then half of the time.
+// A panel's two GEMMs on AMX, for bfloat16. Softmax is then half of the time.
 //
 // The unit multiplies pairs of bfloat16, which travel here as the bits of one float: pairs along
 // the head for the scores, and pairs of keys for the sums. Sums are in float32, and the weights are
-// rounded to bfloat16, as in torch's kernel. The interface is that of VectorProducts.
+// rounded to bfloat16, as in torch's kernel. The interface is that of VectorGemm.
 #pragma once
 
 #include "amx.h"
@@ -11,7 +11,7 @@
 #if HAS_AMX
 namespace attention {
 
-class TileProducts {
+class AmxGemm {
  public:
   static constexpr int kVectors = 2;
   static constexpr int kKeyMultiple = 32;
@@ -20,9 +20,9 @@ class TileProducts {
   static int query_room(const Problem& p) { return round_up(p.head_dim, 32) / 2; }
   static int sum_room(const Problem& p) { return round_up(p.value_dim, 32); }
 
-  TileProducts(const Problem& p, int block) : p_(p), block_(block) { amx::begin(); }
-  TileProducts(const TileProducts&) = delete;
-  ~TileProducts() { amx::end(); }
+  AmxGemm(const Problem& p, int block) : p_(p), block_(block) { amx::begin(); }
+  AmxGemm(const AmxGemm&) = delete;
+  ~AmxGemm() { amx::end(); }
 
   int scratch_floats() const { return block_ * (query_room(p_) + sum_room(p_) / 2 + 32); }
 

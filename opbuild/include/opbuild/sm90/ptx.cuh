@@ -1,28 +1,20 @@
-// Named wrappers for the PTX that the kernel uses, apart from the matrix products (wgmma.cuh).
+// Hopper's PTX under its own names, apart from wgmma (wgmma.cuh).
 // Shared memory is addressed by 32-bit offsets throughout.
 #pragma once
 
 #include <cuda.h>
 
-#include <cstdint>
+#include "../device/math.cuh"
 
-#define DEVICE __device__ __forceinline__
-
-#if BF16
-#define ELEMENT "bf16"
-#else
-#define ELEMENT "f16"
-#endif
-
-namespace hopper {
+namespace opbuild::sm90 {
 
 // Threads
 
 // A value that all lanes share, in a form that lets the compiler keep it in a uniform register.
-DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+OPBUILD_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 // True in one lane of a converged warp, the same lane every time.
-DEVICE bool elected() {
+OPBUILD_DEVICE bool elect_one() {
   uint32_t chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(chosen));
@@ -30,52 +22,58 @@ DEVICE bool elected() {
 }
 
 template <int Count>
-DEVICE void grow_registers() {
+OPBUILD_DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
 template <int Count>
-DEVICE void shrink_registers() {
+OPBUILD_DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-DEVICE void named_sync(int id, int threads) {
+OPBUILD_DEVICE void bar_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-DEVICE void named_arrive(int id, int threads) {
+OPBUILD_DEVICE void bar_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Orders no memory but what publish_barriers() has released.
-DEVICE void cluster_sync() {
+// Orders no memory but what fence_mbarrier_init() has released.
+OPBUILD_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // Programmatic dependent launch: nothing before this call may touch global memory.
-DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+OPBUILD_DEVICE void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+OPBUILD_DEVICE void griddepcontrol_launch_dependents() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
 
-// Barriers in shared memory
+// mbarriers
 
-DEVICE void barrier_init(uint32_t barrier, int arrivals) {
+OPBUILD_DEVICE void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-DEVICE void publish_barriers() {
+OPBUILD_DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+OPBUILD_DEVICE void mbarrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // One arrival for the whole warp.
-DEVICE void warp_arrive(uint32_t barrier) {
+OPBUILD_DEVICE void mbarrier_arrive_warp(uint32_t barrier) {
   asm volatile(
       "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::
           "r"(barrier)
       : "memory");
 }
 
-DEVICE void warp_arrive_remote(uint32_t barrier) {
+OPBUILD_DEVICE void mbarrier_arrive_remote(uint32_t barrier) {
   asm volatile(
       "{ .reg .pred p; elect.sync _|p, 0xffffffff;\n"
       "@p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(barrier)
@@ -83,14 +81,14 @@ DEVICE void warp_arrive_remote(uint32_t barrier) {
 }
 
 // Arrives, and keeps the phase open until `bytes` more have been copied in.
-DEVICE void barrier_expect(uint32_t barrier, int bytes) {
+OPBUILD_DEVICE void mbarrier_expect_tx(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
 
 // Waits for the end of the phase of this parity. On a fresh barrier, parity 1 passes at once.
 // Build with WATCHDOG=1 while changing the pipeline: a deadlock then traps.
-DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
+OPBUILD_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
 #if WATCHDOG
   asm volatile(
       "{ .reg .pred p; .reg .u32 start, now;\n"
@@ -112,60 +110,78 @@ DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
 #endif
 }
 
-// The tensor copy engine (TMA). Coordinates run innermost first.
+// TMA. Coordinates run innermost first.
 
-DEVICE void prefetch_map(const CUtensorMap& map) {
+OPBUILD_DEVICE void prefetch_tensormap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-DEVICE void load_box(uint32_t to, const CUtensorMap& map, uint32_t barrier, int column, int row,
-                     int head, int batch) {
+OPBUILD_DEVICE void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, int c0, int c1,
+                             int c2, int c3) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
-      "l"(&map), "r"(barrier), "r"(column), "r"(row), "r"(head), "r"(batch)
+      "l"(&map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
       : "memory");
 }
 
-DEVICE void store_box(const CUtensorMap& map, uint32_t from, int column, int row, int head,
-                      int batch) {
+OPBUILD_DEVICE void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, int c0, int c1,
+                             int c2, int c3, int c4) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
+      "l"(&map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
+      : "memory");
+}
+
+OPBUILD_DEVICE void tma_prefetch_l2(const CUtensorMap& map, int c0, int c1, int c2, int c3,
+                                    int c4) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
+               : "memory");
+}
+
+OPBUILD_DEVICE void tma_store(const CUtensorMap& map, uint32_t from, int c0, int c1, int c2,
+                              int c3) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
           &map),
-      "r"(from), "r"(column), "r"(row), "r"(head), "r"(batch)
+      "r"(from), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
       : "memory");
 }
 
-DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+OPBUILD_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-DEVICE void wait_until_stores_have_read() {
+OPBUILD_DEVICE void tma_store_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Orders this thread's ordinary accesses to shared memory before the copy engine's.
-DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's ordinary accesses to shared memory before TMA's.
+OPBUILD_DEVICE void fence_proxy_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Shared memory
 
-DEVICE void load_matrices(uint32_t* to, uint32_t from) {
+OPBUILD_DEVICE void ldmatrix(uint32_t* to, uint32_t from) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(from)
                : "memory");
 }
 
-DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+OPBUILD_DEVICE void stmatrix(uint32_t to, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a),
                "r"(b), "r"(c), "r"(d)
                : "memory");
 }
 
-DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b) {
+OPBUILD_DEVICE void stmatrix(uint32_t to, uint32_t a, uint32_t b) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(to), "r"(a), "r"(b)
                : "memory");
 }
 
-DEVICE float4 load_shared(uint32_t from) {
+OPBUILD_DEVICE float4 ld_shared(uint32_t from) {
   float4 x;
   asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
@@ -175,14 +191,14 @@ DEVICE float4 load_shared(uint32_t from) {
 }
 
 // The same place in the shared memory of another block of the cluster.
-DEVICE uint32_t in_block(uint32_t address, int rank) {
+OPBUILD_DEVICE uint32_t mapa(uint32_t address, int rank) {
   uint32_t remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
   return remote;
 }
 
 // Stores four floats in another block and counts their bytes on its barrier.
-DEVICE void send(uint32_t to, const float* x, uint32_t barrier) {
+OPBUILD_DEVICE void st_async(uint32_t to, const float* x, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
       " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
@@ -190,36 +206,23 @@ DEVICE void send(uint32_t to, const float* x, uint32_t barrier) {
       : "memory");
 }
 
-// Flags in global memory
+// Global memory
 
-DEVICE void store_release(uint64_t* flag, uint64_t value) {
+OPBUILD_DEVICE void st_global_if(bool wanted, void* to, const uint32_t (&words)[4]) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               :
+               : "r"(int{wanted}), "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                 "r"(words[3]));
+}
+
+OPBUILD_DEVICE void st_release(uint64_t* flag, uint64_t value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
-DEVICE uint64_t load_acquire(const uint64_t* flag) {
+OPBUILD_DEVICE uint64_t ld_acquire(const uint64_t* flag) {
   uint64_t value;
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
   return value;
 }
 
-// Arithmetic
-
-DEVICE float fast_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-DEVICE float reciprocal(float x) {
-  float y;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-DEVICE uint32_t pack(float low, float high) {
-  uint32_t pair;
-  asm volatile("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-}  // namespace hopper
+}  // namespace opbuild::sm90

@@ -1,23 +1,25 @@
 // One kernel for convolutions and linear layers: out[pixel, n] = sum over k of x[pixel, k] * w[n, k].
 //
 // Layout: x is [image, y, x, channel] and w is [n, tap, channel]; a matrix is an image of one line.
-// A tile's pixels are a box of the image, so each tap is the same box moved, and the copy engine
+// A tile's pixels are a box of the image, so each tap is the same box moved, and TMA
 // fills the padding with zeros. Up to two more inputs extend k, as a resnet's 1x1 shortcut.
 // Tiling: kM pixels by kN outputs, 64 of k a stage. Blocks are persistent. Two warps copy; two
 // warpgroups either share each tile or, taking turns, have a tile each, so that one's epilogue
-// hides behind the other's products.
+// hides behind the other's main loop.
 // Bound: the tensor cores for large tiles, L2 bandwidth for small ones.
 //
 // The weights' tensor map shuffles each band of 32 rows such that a thread's accumulators are 8
 // neighbouring outputs, which it stores as 16 bytes with no trip through shared memory. Bias and
-// residual load during the products, or, if registers are short, are the sums' starting values.
+// residual load during the main loop, or, if registers are short, are the sums' starting values.
 #pragma once
 
-#include "../cuda/overlap.cuh"
+#include <opbuild/sm90/wgmma.cuh>
+
 #include "problem.cuh"
-#include "ptx.cuh"
 
 namespace spatial {
+
+using namespace opbuild::sm90;
 
 constexpr int kEarlySteps = 4;  // Of weights, fetched to L2 before the inputs are ready.
 
@@ -28,7 +30,7 @@ struct Work {
 };
 
 template <class T, int kLayers>
-__device__ Work work_at(const Product<kLayers>& p, int index) {
+__device__ Work work_at(const Gemm<kLayers>& p, int index) {
   const Geometry& g = p.g;
   const int near = g.near_tiles.peel(index), far = g.far_tiles.peel(index);
   const int column = g.pixels_first ? far : near;
@@ -75,7 +77,7 @@ struct Run {
 };
 
 template <int kLayers>
-__device__ Run run_at(const Product<kLayers>& p, const Work& w, int step) {
+__device__ Run run_at(const Gemm<kLayers>& p, const Work& w, int step) {
   const Geometry& g = p.g;
   if (step >= g.main_steps) {
     const bool in_tail = step >= g.head_steps;
@@ -93,7 +95,7 @@ __device__ Run run_at(const Product<kLayers>& p, const Work& w, int step) {
 // One thread copies the pixels and another the weights. A lone thread gets through an instruction
 // in several cycles, so the length of the innermost loop is what bounds the small tiles.
 template <class T, bool kWeights, int kLayers>
-__device__ void copy_stages(const Product<kLayers>& p, Ring<T> ring) {
+__device__ void copy_stages(const Gemm<kLayers>& p, Ring<T> ring) {
   const Geometry& g = p.g;
   const bool gated = T::kCanGate && g.activation == kGeglu;
   const int bytes = (kWeights ? T::kN : g.box_images * g.box_height * g.box_width) * kRowBytes;
@@ -105,8 +107,8 @@ __device__ void copy_stages(const Product<kLayers>& p, Ring<T> ring) {
       // Weights come from DRAM; fetch the first while the kernel before this one finishes.
 #pragma unroll 1
       for (int i = 0; kWeights && i < min(kEarlySteps, run.steps); ++i) {
-        ptx::prefetch_weights(run.weights, run.k + i * kDepth, band);
-        if (gated) ptx::prefetch_weights(run.weights, run.k + i * kDepth, gate_band);
+        tma_prefetch_l2(*run.weights, run.k + i * kDepth, 0, 0, 0, band);
+        if (gated) tma_prefetch_l2(*run.weights, run.k + i * kDepth, 0, 0, 0, gate_band);
       }
       await_inputs();
     }
@@ -114,13 +116,13 @@ __device__ void copy_stages(const Product<kLayers>& p, Ring<T> ring) {
       const int first = kWeights ? run.k : run.channel, end = first + run.steps * kDepth;
 #pragma unroll 1
       for (int k = first; k != end; k += kDepth, ring.advance()) {
-        ptx::wait(ring.empty(), ring.parity ^ 1);
-        ptx::arrive_expecting(ring.full(), bytes);
+        mbarrier_wait(ring.empty(), ring.parity ^ 1);
+        mbarrier_expect_tx(ring.full(), bytes);
         if constexpr (kWeights) {
-          ptx::copy_weights(ring.weights(), run.weights, ring.full(), k, band);
-          if (gated) ptx::copy_weights(ring.weights() + T::kN / 2 * kRowBytes, run.weights, ring.full(), k, gate_band);
+          tma_load(ring.weights(), *run.weights, ring.full(), k, 0, 0, 0, band);
+          if (gated) tma_load(ring.weights() + T::kN / 2 * kRowBytes, *run.weights, ring.full(), k, 0, 0, 0, gate_band);
         } else {
-          ptx::copy_pixels(ring.pixels(), run.pixels, ring.full(), k, run.x, run.y, w.image);
+          tma_load(ring.pixels(), *run.pixels, ring.full(), k, run.x, run.y, w.image);
         }
       }
       if ((step += run.steps) == w.last_step) break;
@@ -134,7 +136,7 @@ struct Sums {
   static constexpr int kPixels = 2 * T::kSlices, kBands = T::kN / kBand;
   float slices[T::kSlices][T::kN / 2];
   int pixels[kPixels];  // In the output, or -1 outside it.
-  Pack<8> biases[kBands], residuals[kBands][kPixels];
+  Vec<8> biases[kBands], residuals[kBands][kPixels];
   bool has_residual;
 
   __device__ float& at(int pixel, int band, int j) {
@@ -155,7 +157,7 @@ struct Sums {
   }
 
   template <int kLayers>
-  __device__ void start(const Product<kLayers>& p, const Work& w, int output) {
+  __device__ void start(const Gemm<kLayers>& p, const Work& w, int output) {
     const Geometry& g = p.g;
     const bool gated = T::kCanGate && g.activation == kGeglu;
     const Element* const bias = w.split ? nullptr : p.biases[w.layer];
@@ -164,7 +166,7 @@ struct Sums {
       const bool gate = gated && band >= kBands / 2;
       const int n = output + (gate ? band - kBands / 2 : band) * kBand;
       biases[band] = {};
-      if (bias && n < g.outputs) biases[band] = Pack<8>::load(bias + (n - w.layer_start + gate * g.outputs));
+      if (bias && n < g.outputs) biases[band] = Vec<8>::load(bias + (n - w.layer_start + gate * g.outputs));
     }
     // A shortcut's bias is a residual that all pixels share.
     const Element* const residual = w.split ? nullptr : p.residual ? p.residual : p.shortcut_bias;
@@ -177,7 +179,7 @@ struct Sums {
         for (int band = 0; band < kBands; ++band) {
           residuals[band][i] = {};
           const bool inside = pixels[i] >= 0 && output + band * kBand < g.outputs;
-          if (inside) residuals[band][i] = Pack<8>::load(row + band * kBand);
+          if (inside) residuals[band][i] = Vec<8>::load(row + band * kBand);
         }
       }
       if constexpr (T::kManyRegisters) {
@@ -223,12 +225,12 @@ struct Sums {
       float values[8];
 #pragma unroll
       for (int j = 0; j < 8; ++j) values[j] = value(i, band, j);
-      ptx::store_if(inside, out + offset, Pack<8>::round(values).items);
+      st_global_if(inside, out + offset, Vec<8>::round(values).items);
     });
   }
 
   template <int kLayers>
-  __device__ void finish(const Product<kLayers>& p, const Work& w, int output) {
+  __device__ void finish(const Gemm<kLayers>& p, const Work& w, int output) {
     const Geometry& g = p.g;
     if constexpr (!T::kManyRegisters) {
       add_biases();
@@ -261,12 +263,12 @@ struct Sums {
 };
 
 template <class T, int kLayers>
-__device__ void multiply_stages(const Product<kLayers>& p, Ring<T> ring, int warpgroup) {
+__device__ void multiply_stages(const Gemm<kLayers>& p, Ring<T> ring, int warpgroup) {
   const Geometry& g = p.g;
   const int lane = threadIdx.x % 32;
   const int first_slice = T::kTurns ? 0 : warpgroup * T::kSlices;
   const auto release = [&](uint32_t barrier) {
-    if (lane == 0) ptx::arrive(barrier);
+    if (lane == 0) mbarrier_arrive(barrier);
   };
   for (int turn = 0, index = blockIdx.x; index < g.work_count; ++turn, index += gridDim.x) {
     const Work w = work_at<T>(p, index);
@@ -283,76 +285,76 @@ __device__ void multiply_stages(const Product<kLayers>& p, Ring<T> ring, int war
     }
     sums.start(p, w, output);
 #pragma unroll
-    for (auto& slice : sums.slices) ptx::pin(slice);
-    if (T::kTurns && turn) ptx::take_turn(1 + warpgroup);
+    for (auto& slice : sums.slices) pin(slice);
+    if (T::kTurns && turn) bar_sync(1 + warpgroup, 256);
 
     uint32_t in_use = 0;
     int steps = w.last_step - w.first_step;
-    // A path round this loop would make ptxas serialise the products.
+    // A path round this loop would make ptxas serialise the wgmmas.
 #pragma unroll 1
     do {
-      const uint64_t pixels = ptx::matrix_at(ring.pixels() + first_slice * 64 * kRowBytes);
-      const uint64_t weights = ptx::matrix_at(ring.weights());
-      ptx::wait(ring.full(), ring.parity);
-      ptx::begin_products();
+      const uint64_t pixels = Descriptor<kRowBytes>(ring.pixels() + first_slice * 64 * kRowBytes).at(0);
+      const uint64_t weights = Descriptor<kRowBytes>(ring.weights()).at(0);
+      mbarrier_wait(ring.full(), ring.parity);
+      wgmma_fence();
 #pragma unroll
       for (int k = 0; k < kDepth / 16; ++k) {
 #pragma unroll
         for (int s = 0; s < T::kSlices; ++s) {
           // A descriptor counts in 16 bytes.
-          ptx::multiply(sums.slices[s], pixels + s * 64 * kRowBytes / 16 + 2 * k, weights + 2 * k);
+          Wgmma<Element, T::kN>::ss(sums.slices[s], pixels + s * 64 * kRowBytes / 16 + 2 * k, weights + 2 * k, true);
         }
       }
-      ptx::commit_products();
-      ptx::await_products<1>();
+      wgmma_commit();
+      wgmma_wait<1>();
       if (in_use) release(in_use);
       in_use = ring.empty();
       ring.advance();
     } while (--steps);
-    if (T::kTurns && index + gridDim.x < g.work_count) ptx::give_turn(2 - warpgroup);
-    ptx::await_products<0>();
+    if (T::kTurns && index + gridDim.x < g.work_count) bar_arrive(2 - warpgroup, 256);
+    wgmma_wait<0>();
 #pragma unroll
-    for (auto& slice : sums.slices) ptx::pin(slice);
+    for (auto& slice : sums.slices) pin(slice);
     release(in_use);
     sums.finish(p, w, output);
   }
 }
 
 template <class T, int kLayers>
-__global__ void __launch_bounds__(kProductThreads, 1) product_kernel(const __grid_constant__ Product<kLayers> p) {
+__global__ void __launch_bounds__(kGemmThreads, 1) gemm_kernel(const __grid_constant__ Gemm<kLayers> p) {
   extern __shared__ uint8_t shared[];
   // The swizzle repeats every 1024 bytes.
   const Ring<T> ring = {(static_cast<uint32_t>(__cvta_generic_to_shared(shared)) + 1023) & ~1023u};
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (warp == 8 && ptx::elect_one()) ptx::prefetch_map(&p.x);
-  if (warp == 9 && ptx::elect_one()) ptx::prefetch_map(&p.weights[0]);
-  if (warp == 0 && ptx::elect_one()) {
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp == 8 && elect_one()) prefetch_tensormap(p.x);
+  if (warp == 9 && elect_one()) prefetch_tensormap(p.weights[0]);
+  if (warp == 0 && elect_one()) {
 #pragma unroll
     for (int stage = 0; stage < T::kStages; ++stage) {
       const Ring<T> at = {ring.base, stage};
-      ptx::init_barrier(at.full(), 2);
-      ptx::init_barrier(at.empty(), T::kTurns ? 4 : 8);
+      mbarrier_init(at.full(), 2);
+      mbarrier_init(at.empty(), T::kTurns ? 4 : 8);
     }
-    ptx::publish_barriers();
+    fence_mbarrier_init();
   }
   __syncthreads();
 
   if (warp >= 8) {
-    if constexpr (T::kManyRegisters) ptx::shrink_registers<56>();
-    if (warp == 8 && ptx::elect_one()) copy_stages<T, false>(p, ring);
-    if (warp == 9 && ptx::elect_one()) copy_stages<T, true>(p, ring);
+    if constexpr (T::kManyRegisters) setmaxnreg_dec<56>();
+    if (warp == 8 && elect_one()) copy_stages<T, false>(p, ring);
+    if (warp == 9 && elect_one()) copy_stages<T, true>(p, ring);
   } else {
-    if constexpr (T::kManyRegisters) ptx::grow_registers<224>();
+    if constexpr (T::kManyRegisters) setmaxnreg_inc<224>();
     multiply_stages<T>(p, ring, warp / 4);
   }
 }
 
 template <class T, int kLayers>
-ProductKernel<kLayers> kernel_for() {
-  return product_kernel<T, kLayers>;
+GemmKernel<kLayers> kernel_for() {
+  return gemm_kernel<T, kLayers>;
 }
 
 }  // namespace spatial
 
 #define SPATIAL_INSTANTIATE(layers, ...) \
-  template spatial::ProductKernel<spatial::layers> spatial::kernel_for<spatial::Tile<__VA_ARGS__>, spatial::layers>()
+  template spatial::GemmKernel<spatial::layers> spatial::kernel_for<spatial::Tile<__VA_ARGS__>, spatial::layers>()

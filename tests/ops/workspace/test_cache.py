@@ -7,7 +7,7 @@ import torch
 import opbuild
 from opbuild.errors import InputError
 from opbuild.ops.workspace import ALIGNMENT, memory
-from tests.inference.helpers import FLOATS, awkward, small_cache, tokens
+from tests.ops.inference.helpers import FLOATS, awkward, small_cache, tokens
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -1,1 +1,0 @@
-"""The spatial kernels for the CPU."""
