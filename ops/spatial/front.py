@@ -246,13 +246,15 @@ def _compute(kernels: ReferenceKernels, name: str, arguments: Sequence[Any]) -> 
     return getattr(kernels, name)(*arguments)
 
 
-def _define(name: str, parameters: str, fake: Callable[..., Any], result: str = "Tensor") -> Any:
+def _define(name: str, fake: Callable[..., Any]) -> Any:
     def run(*arguments: Any) -> Any:
         filled = _filled(*[a for a in arguments if isinstance(a, Tensor)])
         kernels = SpatialInference.of(arguments[-1]).kernels if filled else _REFERENCE
         return _compute(kernels, name, arguments[:-1])
 
-    return define(f"spatial_{name}({parameters}, str backend) -> {result}", run, fake)
+    method = getattr(_REFERENCE, name)
+    schema = _CONV2D if name == "conv2d" else torch.library.infer_schema(method, mutates_args=())
+    return define(f"spatial_{name}" + schema.replace(") ->", ", str backend) ->"), run, fake)
 
 
 def _like(x: Tensor, *_: object) -> Tensor:
@@ -272,41 +274,20 @@ def _convolved(x: Tensor, weight: Tensor, _: object, *rest: Any) -> Tensor:
     return new_image(x, x.size(0), weight.size(0), *checks.convolved_size(x, weight, *rest[:3]))
 
 
-_AFFINE = "Tensor? weight, Tensor? bias, float eps"
-_LAYER = "Tensor x, Tensor weight, Tensor? bias"
-_DEFINITIONS: dict[str, tuple[Any, ...]] = {
-    "group_norm": (
-        f"Tensor x, int groups, {_AFFINE}, Tensor? skip, Tensor? input_bias, Tensor? shift, "
-        "bool silu",
-        _normed,
-    ),
-    "layer_norm": (f"Tensor x, {_AFFINE}", _like),
-    "add_layer_norm": (
-        f"Tensor x, Tensor residual, {_AFFINE}",
-        lambda x, *_: (_like(x), _like(x)),
-        "(Tensor, Tensor)",
-    ),
-    "activation": ("Tensor x, str name", lambda x, name, _: _activated(x, x.size(-1), name)),
-    "bias_add": (
-        "Tensor x, Tensor? bias, Tensor? residual, Tensor? residual_bias",
-        lambda x, *_: new_image(x, *x.shape) if x.dim() == 4 else _like(x),
-    ),
-    "upsample_nearest": (
-        "Tensor x, SymInt height, SymInt width",
-        lambda x, height, width, _: new_image(x, x.size(0), x.size(1), height, width),
-    ),
-    "timestep_embedding": (
-        "Tensor timesteps, int width, bool cos_first, float shift, float scale",
-        lambda timesteps, width, *_: timesteps.new_empty((timesteps.size(0), width)),
-    ),
-    "linear": (
-        f"{_LAYER}, str? activation, Tensor? residual",
-        lambda x, weight, _, activation, *__: _activated(x, weight.size(0), activation),
-    ),
-    "conv2d": (
-        f"{_LAYER}, int stride, int[] padding, bool upsample, Tensor? residual, "
-        "Tensor? shortcut, Tensor? shortcut_weight, Tensor? shortcut_bias, Tensor? skip",
-        _convolved,
-    ),
+_CONV2D = (
+    "(Tensor x, Tensor weight, Tensor? bias, int stride, int[] padding, bool upsample, "
+    "Tensor? residual, Tensor? shortcut, Tensor? shortcut_weight, Tensor? shortcut_bias, "
+    "Tensor? skip) -> Tensor"
+)
+_FAKES: dict[str, Callable[..., Any]] = {
+    "group_norm": _normed,
+    "layer_norm": _like,
+    "add_layer_norm": lambda x, *_: (_like(x), _like(x)),
+    "activation": lambda x, name, _: _activated(x, x.size(-1), name),
+    "bias_add": lambda x, *_: new_image(x, *x.shape) if x.dim() == 4 else _like(x),
+    "upsample_nearest": lambda x, h, w, _: new_image(x, x.size(0), x.size(1), h, w),
+    "timestep_embedding": lambda t, width, *_: t.new_empty((t.size(0), width)),
+    "linear": lambda x, weight, _, activation, *__: _activated(x, weight.size(0), activation),
+    "conv2d": _convolved,
 }
-_OPS = {name: _define(name, *definition) for name, definition in _DEFINITIONS.items()}
+_OPS = {name: _define(name, fake) for name, fake in _FAKES.items()}

@@ -7,6 +7,7 @@
 
 namespace spatial {
 
+using opbuild::device::launch;
 using MaybeTensor = std::optional<opbuild::Tensor>;
 
 inline Element* elements(const opbuild::Tensor& tensor) { return const_cast<Element*>(tensor.data<Element>()); }
@@ -32,7 +33,7 @@ bool has_hopper_code() {
 
 template <auto Kernel, class... Arguments>
 void launch(const Grid& grid, const Arguments&... arguments) {
-  opbuild::device::launch(Kernel, has_hopper_code<Kernel>(), grid, arguments...);
+  launch(Kernel, has_hopper_code<Kernel>(), grid, arguments...);
 }
 
 }  // namespace spatial

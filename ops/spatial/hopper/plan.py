@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache
+from math import ceil
 from typing import NamedTuple
 
 FEW_LAYERS, MANY_LAYERS = 3, 24  # As in problem.cuh.
@@ -65,10 +66,6 @@ class Plan(NamedTuple):
     pixels_first: bool
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 @lru_cache(1024)
 def _best_box(images: int, height: int, width: int, pixels: int, stride: int) -> tuple[int, ...]:
     """The fewest boxes of at most `pixels` that cover the images, and that box's size."""
@@ -77,7 +74,7 @@ def _best_box(images: int, height: int, width: int, pixels: int, stride: int) ->
     for across in range(1, min(width, pixels, side) + 1):
         down = min(height, pixels // across, side)
         deep = min(images, pixels // (across * down))
-        count = _ceil_div(images, deep) * _ceil_div(height, down) * _ceil_div(width, across)
+        count = ceil(images / deep) * ceil(height / down) * ceil(width / across)
         options.append((count, -across, deep, down, across))
     count, _, *box = min(options)
     return count, *box
@@ -101,7 +98,7 @@ def candidates(problem: Problem, processors: int) -> Iterator[tuple[float, Plan]
         if not _serves(index, problem):
             continue
         boxes, deep, down, across = _best_box(*problem[:3], tile.pixels, problem.stride)
-        tiles = boxes * _ceil_div(weight_rows, tile.outputs) * (4 if problem.upsampled else 1)
+        tiles = boxes * ceil(weight_rows / tile.outputs) * (4 if problem.upsampled else 1)
         most = min(processors // tiles, problem.steps // 4) if splittable else 1
         # With a little over one wave of tiles, thinner slices waste less of the last wave.
         thinner = (2, 3) if splittable and tiles < 3 * processors and problem.steps >= 40 else ()
@@ -114,7 +111,7 @@ def _microseconds(
     problem: Problem, tile: Tile, box: int, tiles: int, splits: int, processors: int
 ) -> float:
     """The constants are a least-squares fit to timings of real models' GEMMs on an H200."""
-    waves, busy = _ceil_div(tiles * splits, processors), min(1, tiles * splits / processors)
+    waves, busy = ceil(tiles * splits / processors), min(1, tiles * splits / processors)
     area = tile.pixels * tile.outputs / 128**2
     # A step waits for the tensor cores or for its copies, and for both when they are about equal.
     # Copies slow down as more processors share L2.
@@ -123,7 +120,7 @@ def _microseconds(
     step: float = (multiplying**4 + copying**4) ** 0.25
     # A tile with many sums has no registers in which to load its residual meanwhile.
     ending = area * (0.965 + problem.residual * (1.492 if tile.sums > 80 else 0.342))
-    time = 3.0 + waves * _ceil_div(problem.steps, splits) * step
+    time = 3.0 + waves * ceil(problem.steps / splits) * step
     time += ending * (1 + (waves - 1) * (0.471 if tile.turns else 1))
     if splits > 1:
         sums = problem.images * problem.height * problem.width * problem.outputs * splits

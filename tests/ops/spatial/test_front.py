@@ -14,7 +14,7 @@ FAULTS = {
     "sparse": lambda op: op.layer_norm(ROWS.to_sparse()),
     r"\[batch, channels, height, width\]": lambda op: op.group_norm(ROWS, 2),
     "3 groups do not divide 8": lambda op: op.group_norm(IMAGE, 3),
-    "groups must be an integer": lambda op: op.group_norm(IMAGE, 0),
+    "groups must be a positive integer": lambda op: op.group_norm(IMAGE, 0),
     r"weight must be \[8\]": lambda op: op.group_norm(IMAGE, 2, torch.ones(7)),
     r"shift must be \[2, 8\]": lambda op: op.group_norm(IMAGE, 2, shift=ROWS),
     r"skip must be \[2, any, 4, 4\]": lambda op: op.group_norm(IMAGE, 2, skip=KERNEL),
