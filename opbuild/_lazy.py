@@ -1,10 +1,16 @@
-"""Names that import their module on first use."""
+"""Names that import their module on first use, and what makes such late imports safe in a fork."""
 
+import _imp
+import os
 import sys
+import threading
+import time
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
+
+_PATIENCE_S = 60
 
 
 def lazy_names(
@@ -39,3 +45,37 @@ class ModuleAliases:
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = import_module(self._homes[module.__name__])
+
+
+def _another_thread_imports_for_us() -> bool:
+    for thread, innermost in sys._current_frames().items():
+        frame: FrameType | None = None if thread == threading.get_ident() else innermost
+        importing = False
+        while frame is not None:
+            importing = importing or frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+            if importing and frame.f_globals.get("__name__", "").partition(".")[0] == "opbuild":
+                return True
+            frame = frame.f_back
+    return False
+
+
+def _finish_imports() -> None:
+    """Before a fork. The child would wait for ever on a module that another thread had begun.
+
+    Returns holding the global import lock, which keeps the next import from beginning. The
+    patience is for a thread that waits on a module which the forking thread is itself importing.
+    """
+    deadline = time.monotonic() + _PATIENCE_S
+    _imp.acquire_lock()
+    while _another_thread_imports_for_us() and time.monotonic() < deadline:
+        _imp.release_lock()
+        time.sleep(0.002)
+        _imp.acquire_lock()
+
+
+# The hook that was registered last runs first. logging's takes a lock that imports need, so ours
+# must be registered after it.
+import_module("logging")
+os.register_at_fork(
+    before=_finish_imports, after_in_parent=_imp.release_lock, after_in_child=_imp.release_lock
+)

@@ -15,13 +15,15 @@ GIB = 1 << 30
 # What one compiler process needs: torch's headers cost far more than a kernel.
 LIGHT_JOB_BYTES, TORCH_JOB_BYTES = GIB // 2, 5 * GIB // 2
 
-_busy = 0
+_held: dict[int, int] = {}
+"""Thread -> its jobs. So what Ctrl-C keeps a thread from giving back, its next build replaces."""
 _changed = threading.Condition()
 
 
 def _forget_other_threads() -> None:
-    global _busy, _changed
-    _busy, _changed = 0, threading.Condition()
+    global _changed
+    _held.clear()
+    _changed = threading.Condition()
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)
@@ -40,15 +42,21 @@ def job_count(bytes_per_job: int = LIGHT_JOB_BYTES, system: Path = Path("/")) ->
 @contextlib.contextmanager
 def reserve(wanted: int, bytes_per_job: int) -> Iterator[int]:
     """Up to `wanted` jobs, out of the allowance that all of this process's builds share."""
-    global _busy
-    limit = job_count(bytes_per_job)
-    with _changed:
-        _changed.wait_for(lambda: _busy < limit)
-        granted = min(wanted, limit - _busy)
-        _busy += granted
+    limit, thread = job_count(bytes_per_job), threading.get_ident()
     try:
+        with _changed:
+            release()
+            # The timeout covers a release that was interrupted before it could tell us.
+            while (free := limit - sum(_held.copy().values())) <= 0:
+                _changed.wait(1)
+            granted = _held[thread] = min(wanted, free)
         yield granted
     finally:
+        release(thread)
+
+
+def release(thread: int | None = None) -> None:
+    """Give back what a thread holds: by default, this one."""
+    if _held.pop(thread or threading.get_ident(), None):
         with _changed:
-            _busy -= granted
             _changed.notify_all()

@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 
 def run_all(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """The results in order. The first error, or Ctrl-C, cancels what has not begun."""
+    job_slots.release()
     with ThreadPoolExecutor(job_slots.job_count(), "opbuild") as pool:
         futures = []
         try:

@@ -29,21 +29,22 @@ log = logging.getLogger("opbuild.jit")
 def build_lock(root: Path, name: str, label: str) -> Iterator[None]:
     note = root / "locks" / f"{name}.json"
     lock = filelock.FileLock(note.with_suffix(".lock"), mode=0o644 | store.shared_bits(root))
-    if not _acquire(lock, note, label):
-        yield
-        return
     done = threading.Event()
     heart = threading.Thread(target=_renew, args=(root, note, done), daemon=True)
-    heart.start()
+    # All inside the `try`: a heart that Ctrl-C left beating would keep others waiting for ever.
     try:
+        if _acquire(lock, note, label):
+            heart.start()
         yield
     finally:
         done.set()
-        heart.join()
-        with contextlib.suppress(OSError):
-            note.unlink()
-        with contextlib.suppress(OSError):
-            lock.release()
+        if heart.is_alive():
+            heart.join()
+        if lock.is_locked:
+            with contextlib.suppress(OSError):
+                note.unlink()
+            with contextlib.suppress(OSError):
+                lock.release()
 
 
 def _renew(root: Path, note: Path, done: threading.Event) -> None:
