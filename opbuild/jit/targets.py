@@ -128,9 +128,11 @@ def visible_gpus() -> list[tuple[int, int]]:
         names = [name.strip() for name in visible.split(",")]
         if not names[0] or names[0].startswith("-"):
             return []
-        # NVML and CUDA may number devices differently, so only UUIDs can narrow the list.
         if all(name.startswith("GPU-") for name in names):
             gpus = tuple(gpu for gpu in gpus if gpu[0].startswith(tuple(names)))
+        elif len({capability for _, capability in gpus}) > 1:
+            # NVML and CUDA number devices differently, and here it matters which are meant.
+            return devices.as_cuda_sees_them()
     return [capability for _, capability in gpus]
 
 

@@ -20,7 +20,8 @@ from opbuild.jit.native import tool_choice
 from opbuild.jit.spec import BuildSpec
 
 SYSTEM_TOOLKITS = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda")
-_OLDEST = {"gcc": 9, "clang": 10}
+_OLDEST = {17: {"gcc": 9, "clang": 10}, 20: {"gcc": 10, "clang": 10}}
+"""By C++ standard."""
 
 
 @dataclass(frozen=True)
@@ -70,16 +71,21 @@ def dotted(version: Sequence[int]) -> str:
 
 
 def toolchain_for(spec: BuildSpec) -> Toolchain:
-    return find_toolchain(bool(spec.cuda_archs), spec.label, spec.nvcc_args)
+    return find_toolchain(bool(spec.cuda_archs), spec.label, spec.nvcc_args, standard_for(spec))
+
+
+def standard_for(spec: BuildSpec) -> int:
+    """The C++ standard that a build gets unless its flags name one."""
+    return 20 if spec.links_torch and torch_install.release() >= (2, 12) else 17
 
 
 def find_toolchain(
-    cuda: bool = False, who: str = "This op", nvcc_args: Sequence[str] = ()
+    cuda: bool = False, who: str = "This op", nvcc_args: Sequence[str] = (), standard: int = 17
 ) -> Toolchain:
     """The tools that a build would use now. Raises ToolchainError with the remedy."""
     rejected: list[str] = []
     cxx = tool_choice.command_from("CXX"), "$CXX"
-    host = next(_host_compilers(*cxx, rejected), None)
+    host = next(_host_compilers(*cxx, rejected, standard), None)
     if host is None:
         raise ToolchainError(
             f"{who} needs a C++ compiler, and none that works was found.\n"
@@ -98,7 +104,7 @@ def find_toolchain(
     ccbin = tool_choice.chosen_nvcc_host(nvcc_args)
     separate = bool(ccbin[0])
     refusals: list[str] = []
-    for candidate in _host_compilers(*(ccbin if separate else cxx), refusals):
+    for candidate in _host_compilers(*(ccbin if separate else cxx), refusals, standard):
         newest = _newest_host(toolkit, candidate.family)
         if any_host or newest is None or candidate.version[0] <= newest:
             host = host if separate else candidate
@@ -111,13 +117,15 @@ def find_toolchain(
     )
 
 
-def _host_compilers(named: list[str], where: str, rejected: list[str]) -> Iterator[HostCompiler]:
+def _host_compilers(
+    named: list[str], where: str, rejected: list[str], standard: int
+) -> Iterator[HostCompiler]:
     """Working compilers, best first. One that the user named is the only candidate."""
     if named:
         candidates = [(named, where)]
     else:
         beside = os.path.dirname(sys.executable)
-        versions = [f"g++-{major}" for major in range(20, _OLDEST["gcc"] - 1, -1)]
+        versions = [f"g++-{major}" for major in range(20, _OLDEST[17]["gcc"] - 1, -1)]
         found = [tool_choice.which(name) for name in ("c++", "g++", *versions, "clang++")]
         candidates = [([path], "PATH") for path in found if path]
         conda = glob.glob(os.path.join(glob.escape(beside), "*-conda-linux-gnu-g++"))
@@ -133,6 +141,8 @@ def _host_compilers(named: list[str], where: str, rejected: list[str]) -> Iterat
         host = _probe_host((*resolved, *options), origin, tool_choice.fingerprint(resolved))
         if isinstance(host, str):
             rejected.append(f"{origin} ({' '.join(command)}: {host})")
+        elif host.version[0] < (oldest := _OLDEST[standard][host.family]):
+            rejected.append(f"{host} is older than {oldest}, which C++{standard} needs")
         else:
             yield host
 
@@ -165,8 +175,6 @@ def _probe_host(command: tuple[str, ...], origin: str, fingerprint: str) -> Host
     else:
         family, parts = "gcc", ("__GNUC__", "__GNUC_MINOR__")
     version = tuple(int(macros.get(part, 0)) for part in parts)
-    if version[0] < _OLDEST[family]:
-        return f"{family} {dotted(version)} is older than {_OLDEST[family]}, which C++17 needs"
     listing = output.partition("<...> search starts here:\n")[2].partition("End of search")[0]
     folders = tuple(os.path.realpath(line.strip()) for line in listing.splitlines())
     return HostCompiler(command, family, version, origin, folders)
@@ -194,6 +202,7 @@ def find_toolkit(who: str = "This op", rejected: list[str] | None = None) -> Too
         if not wanted or wanted[0] >= 13
         else f"conda install -c conda-forge cuda-nvcc cuda-version={dotted(wanted)}"
     )
+    skip = settings.switch("OPBUILD_SKIP_CUDA_CHECK") or settings.switch("DS_SKIP_CUDA_CHECK")
     found: list[Toolkit] = []
     broken = []
     for origin, path in ((origin, path) for origin, paths in places for path in paths):
@@ -201,6 +210,8 @@ def find_toolkit(who: str = "This op", rejected: list[str] | None = None) -> Too
             toolkit = _probe_toolkit(os.path.abspath(path), origin, tool_choice.fingerprint([path]))
             if isinstance(toolkit, str):
                 broken.append(f"{path} {toolkit}")
+            elif not skip and (mixture := _mixture(toolkit)):
+                broken.append(f"{path} {mixture}")
             elif all(other.nvcc != toolkit.nvcc for other in found):
                 found.append(toolkit)
     rejected += broken
@@ -208,7 +219,8 @@ def find_toolkit(who: str = "This op", rejected: list[str] | None = None) -> Too
         looked = [f"${home[0]} ({home[1]})"] if home else ["$CUDA_HOME (unset)"]
         looked += [] if home else [origin for origin, _ in places]
         raise ToolchainError(
-            f"{who} needs nvcc, and none was found.\n  Looked in: {', '.join(looked)}.\n"
+            f"{who} needs nvcc, and none{' that works' * bool(broken)} was found.\n"
+            f"  Looked in: {', '.join(looked)}.\n"
             + "".join(f"  {reason}.\n" for reason in broken)
             + (f"  Correct or unset {home[0]}.\n" if home else "")
             + f"  Install it with: {install}"
@@ -217,7 +229,6 @@ def find_toolkit(who: str = "This op", rejected: list[str] | None = None) -> Too
         return found[0]
     best = min(found, key=lambda t: (t.version != wanted, t.version[0] != wanted[0]))
     rejected += [f"{t} is no nearer torch's CUDA {dotted(wanted)}" for t in found if t != best]
-    skip = settings.switch("OPBUILD_SKIP_CUDA_CHECK") or settings.switch("DS_SKIP_CUDA_CHECK")
     if best.version[0] != wanted[0] and not skip:
         raise ToolchainError(
             f"{who} would be built with {best}, but torch was built with CUDA {dotted(wanted)}.\n"
@@ -251,6 +262,16 @@ def _probe_toolkit(nvcc: str, origin: str, fingerprint: str) -> Toolkit | str:
     if include is None or library is None:
         return f"comes without the CUDA runtime's {'library' if include else 'headers'}"
     return Toolkit(path, (int(version[1]), int(version[2])), origin, include, library)
+
+
+def _mixture(toolkit: Toolkit) -> str:
+    """Says if the headers are another release's, as when pip has upgraded one wheel of several."""
+    text = (toolkit.include_dir / "cuda_runtime_api.h").read_text(errors="replace")
+    match = re.search(r"define\s+CUDART_VERSION\s+(\d+)", text)
+    headers = (int(match[1]) // 1000, int(match[1]) % 1000 // 10) if match else toolkit.version
+    if headers == toolkit.version:
+        return ""
+    return f"is of CUDA {dotted(toolkit.version)}, and its headers are of CUDA {dotted(headers)}"
 
 
 def _newest_host(toolkit: Toolkit, family: str) -> int | None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from opbuild.cuda import driver
 from opbuild.errors import CompileError, ToolchainError
-from opbuild.jit import targets
+from opbuild.jit import targets, torch_install
 from opbuild.jit.compiler_output import Compiled
 from opbuild.jit.spec import BuildSpec, Compiler
 
@@ -72,6 +72,7 @@ class TritonCompiler(Compiler):
             "sources": [str(source) for source in spec.sources],
             "kernel": json.loads(spec.kernel),
             "capability": major * 10 + minor,
+            "newest cuda": _newest_cuda(major),
         }
         (folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
         environment = {k: v for k, v in os.environ.items() if not _STEERING.match(k)}
@@ -95,6 +96,12 @@ class TritonCompiler(Compiler):
 
         launch = json.loads(artifact.with_name("launch.json").read_bytes())
         return CompiledKernel(artifact.read_bytes(), launch)
+
+
+def _newest_cuda(generation: int) -> int:
+    """The major version of CUDA that a cubin may need: what the driver and torch have both."""
+    known = [version[0] for version in (driver.version(), torch_install.cuda_version()) if version]
+    return min(known, default=12 if generation <= 9 else 99)
 
 
 def require_triton(label: str) -> None:

@@ -43,8 +43,7 @@ def compile_kernel(request: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
             parameters.append([name, signature[name], int(multiple or 1)])
         if multiple:
             attributes[index,] = [["tt.divisibility", int(multiple)]]
-    if request["capability"] == 90:
-        _prefer_newer_assembler()
+    _choose_assembler(request["capability"], request["newest cuda"])
     compiled = triton.compile(
         ASTSource(function, signature, constants, attributes),
         target=GPUTarget("cuda", request["capability"], 32),
@@ -87,17 +86,24 @@ def compile_kernel(request: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
     }
 
 
-def _prefer_newer_assembler() -> None:
-    """Use the second ptxas that Triton ships, if it needs no newer driver than the first.
+def _choose_assembler(capability: int, newest_cuda: int) -> None:
+    """Take the other of the two ptxas that Triton ships, where its own choice is at fault.
 
+    Triton 3.9 assembles for Hopper and later with ptxas 13, whose cubins a CUDA 12 driver refuses.
     Triton 3.6 assembles for Hopper with ptxas 12.8, which can leave a wgmma descriptor unset when
     tiles of two widths take turns at one address of shared memory. 12.9 gets those kernels right.
     """
     from triton import knobs
+    from triton.backends.nvidia.compiler import get_ptxas
 
-    newer = getattr(knobs.nvidia, "ptxas_blackwell", None)
-    if newer is not None and knobs.nvidia.ptxas.version == "12.8" and newer.version[:3] == "12.":
-        os.environ["TRITON_PTXAS_PATH"] = newer.path
+    def release(tool: Any) -> list[int]:
+        return [int(number) for number in tool.version.split(".")]
+
+    usual = get_ptxas(capability)
+    if release(usual)[0] > newest_cuda or (capability, usual.version) == (90, "12.8"):
+        shipped = knobs.nvidia.ptxas, getattr(knobs.nvidia, "ptxas_blackwell", usual)
+        best = max((t for t in shipped if release(t)[0] <= newest_cuda), key=release, default=usual)
+        os.environ["TRITON_PTXAS_PATH"] = os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = best.path
 
 
 def _kernel_files(sources: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from opbuild import BuildSpec
 from opbuild.errors import InputError, ToolchainError
 from opbuild.jit import job_slots, targets, torch_install
 from opbuild.jit.native import toolchain
@@ -259,3 +260,28 @@ def test_the_job_count_respects_memory_and_cgroups(tmp_path, monkeypatch, files,
     monkeypatch.setenv("MAX_JOBS", "lots")
     with pytest.raises(InputError, match="MAX_JOBS='lots'"):
         job_slots.job_count()
+
+
+def test_a_toolkit_with_another_releases_headers_is_passed_over_or_named(toolkits, tmp_path):
+    toolkits("13.0", "13.1", torch_cuda=(13, 0))
+    header = "include/cuda_runtime_api.h"
+    script(tmp_path / "cuda-13.0" / header, "#define CUDART_VERSION  13020\n")
+    script(tmp_path / "cuda-13.1" / header, "#define CUDART_VERSION  13010\n")
+    assert toolchain.find_toolkit().version == (13, 1)
+    shutil.rmtree(tmp_path / "cuda-13.1")
+    with pytest.raises(ToolchainError, match=r"(?s)CUDA 13\.0, and its headers .* 13\.2.*pip"):
+        toolchain.find_toolkit()
+
+
+def test_gcc_9_builds_light_ops_and_is_passed_over_where_torch_needs_cpp20(tmp_path, monkeypatch):
+    older = f'#!/bin/sh\nexec {shutil.which("g++")} -U__GNUC__ -D__GNUC__=9 "$@"\n'
+    old = script(tmp_path / "c++", older)
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(torch_install, "release", lambda: (2, 13))
+    heavy = BuildSpec("heavy", links_torch=True)
+    assert toolchain.toolchain_for(BuildSpec("light")).host.version[0] == 9
+    assert toolchain.toolchain_for(heavy).host.version[0] > 9
+    monkeypatch.setenv("CXX", str(old))
+    with pytest.raises(ToolchainError, match=r"gcc 9.*older than 10, which C\+\+20 needs"):
+        toolchain.toolchain_for(heavy)

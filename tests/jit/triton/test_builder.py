@@ -1,5 +1,6 @@
 """TritonOpBuilder with the real compiler, and no GPU."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 from opbuild import TritonKernel, TritonOpBuilder
+from opbuild.cuda import driver
 from opbuild.errors import BuildError, CompileError, InputError, NotPrebuiltError
 from opbuild.jit import targets
 from tests import ROOT
@@ -121,3 +123,11 @@ def test_with_several_targets_a_variant_must_name_one(folder, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_initialized", lambda: False)
     with pytest.raises(InputError, match="several targets"):
         ScaleBuilder(folder).build(dtype="fp32")
+
+
+def test_a_cuda_12_driver_gets_a_cubin_that_it_loads(folder, monkeypatch):
+    monkeypatch.setattr(driver, "version", lambda: (12, 8))
+    builder = ScaleBuilder(folder)
+    hopper = next(variant for variant in builder.variants() if variant["arch"] == "9.0a")
+    launch = json.loads(builder.build(**hopper).with_name("launch.json").read_text())
+    assert launch["cuda"] == 12
