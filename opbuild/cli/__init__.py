@@ -19,8 +19,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A path may hold any bytes.
     try:
         app(args=argv, prog_name="opbuild")
-    except OpBuildError as error:
+    except Exception as error:
         if "--json" in argv:
             output.print_json(error=output.error_record(error))
+        if not isinstance(error, OpBuildError):
+            raise
         output.print_error(error)
         sys.exit(2 if isinstance(error, InputError | UnknownOpError) else 1)

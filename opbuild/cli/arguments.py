@@ -33,6 +33,13 @@ AcceleratorOption = Annotated[
 ]
 
 
+def folder(typed: str | Path) -> Path:
+    """The `parser` of every option that names a folder. No shell expands the ~ of --dir=~/x."""
+    if not str(typed).strip():
+        raise typer.BadParameter("it is empty, as an unset variable would leave it. Name a folder.")
+    return Path(os.path.expanduser(typed))
+
+
 def accelerator_named(name: str | None) -> Accelerator:
     from opbuild.plugin import selection
 
@@ -85,7 +92,7 @@ def instance_of(builder: type[OpBuilder]) -> OpBuilder:
 
 
 def _import(place: str) -> ModuleType:
-    is_file = place.endswith(".py")
+    is_file, place = place.endswith(".py"), os.path.expanduser(place)
     if is_file and not os.path.isfile(place):
         raise InputError(f"There is no file {place}. Check the path.")
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import threading
 import time
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,14 +14,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from opbuild import settings
 from opbuild.cli import arguments, output
-from opbuild.errors import AcceleratorError, InputError
+from opbuild.errors import AcceleratorError, BuildError, InputError
 from opbuild.jit import progress
 from opbuild.jit.cache import pruning
 from opbuild.jit.shipping import bundle
-from opbuild.plugin import builder_lookup
+from opbuild.jit.spec import BuildSpec, Compiler
+from opbuild.plugin import builder_lookup, entry_points
 
 if TYPE_CHECKING:
-    from opbuild.jit.spec import BuildSpec
+    from opbuild.authoring.builder import OpBuilder
     from opbuild.plugin.accelerator import Accelerator
 
 
@@ -33,7 +35,11 @@ def build(
     ] = None,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Make or extend a bundle there, instead of the cache."),
+        typer.Option(
+            metavar="DIR",
+            parser=arguments.folder,
+            help="Make or extend a bundle there, instead of the cache.",
+        ),
     ] = None,
     accelerator: Annotated[
         list[str] | None,
@@ -53,13 +59,15 @@ def build(
     with output.stdout_reserved(), bundle.targeting(arch):
         units: dict[BuildSpec, bundle.Unit] = {}
         skipped: dict[str, str] = {}
+        broken: list[bundle.Outcome] = []
         for owner in _accelerators(accelerator or [], arch):
-            found, passed = _units(owner, ops or [], every, for_here=out is None and arch is None)
+            for_here = out is None and arch is None
+            found, passed = _units(owner, ops or [], every, for_here, broken)
             units |= {unit.spec: unit for unit in found}
             skipped |= passed
         for name, reason in skipped.items():
             output.say(("skipped ", "yellow"), f"{name}: {reason}", stderr=True)
-        outcomes = _build(list(units.values()), out)
+        outcomes = _build(list(units.values()), out, broken)
     if out is not None:
         pruning.prune(root)  # Takes away the locks.
     if as_json:
@@ -80,9 +88,12 @@ def _accelerators(names: list[str], arch: str | None) -> list[Accelerator]:
 
 
 def _units(
-    owner: Accelerator, ops: list[str], every: bool, for_here: bool
+    owner: Accelerator, ops: list[str], every: bool, for_here: bool, broken: list[bundle.Outcome]
 ) -> tuple[list[bundle.Unit], dict[str, str]]:
-    """What to build, and the ops that are passed over, with the reasons."""
+    """What to build, and the ops that are passed over, with the reasons.
+
+    A builder that raises is added to `broken`, and the others go on.
+    """
     from opbuild.cli.status import incompatibility
     from opbuild.plugin import selection
 
@@ -95,21 +106,40 @@ def _units(
             )
         units, skipped = [], {}
         for kind in dict.fromkeys([*named, *(arguments.all_builders(owner) if every else ())]):
-            builder = arguments.instance_of(kind)
-            if for_here and kind not in named and (reason := incompatibility(builder)):
-                skipped[builder.name] = reason
-            elif found := bundle.units_of([builder]):
-                units += found
-            else:
-                skipped[builder.name] = f"it has nothing to compile ahead of time for {owner.name}"
+            try:
+                builder = arguments.instance_of(kind)
+                if for_here and kind not in named and (reason := incompatibility(builder)):
+                    skipped[builder.name] = reason
+                elif found := bundle.units_of([builder]):
+                    units += found
+                else:
+                    nothing = f"it has nothing to compile ahead of time for {owner.name}"
+                    skipped[builder.name] = nothing
+            except InputError:
+                raise
+            except entry_points.PLUGIN_FAULTS as error:
+                broken.append(_failure(kind, error))
     return units, skipped
 
 
-def _build(units: list[bundle.Unit], out: Path | None) -> list[bundle.Outcome]:
+def _failure(kind: type[OpBuilder], error: BaseException) -> bundle.Outcome:
+    if not isinstance(error, BuildError):
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        error = BuildError(
+            f"{kind.__name__} raised {entry_points.describe(error)}\n"
+            f"  At {place.filename}:{place.lineno}. Repair the builder, or give it what it lacks."
+        )
+    unit = bundle.Unit(BuildSpec(kind.NAME or kind.__name__), Compiler(), ())
+    return bundle.Outcome(unit, None, False, 0.0, error)
+
+
+def _build(
+    units: list[bundle.Unit], out: Path | None, broken: list[bundle.Outcome]
+) -> list[bundle.Outcome]:
     console = output.console(stderr=True)
     columns = (SpinnerColumn(), "building", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task("", total=len(units))
+    task = bar.add_task("", total=len(units) + len(broken))
     lock, causes = threading.Lock(), set[str]()
 
     def on_done(outcome: bundle.Outcome) -> None:
@@ -126,7 +156,9 @@ def _build(units: list[bundle.Unit], out: Path | None) -> list[bundle.Outcome]:
             bar.advance(task)
 
     with bar, progress.muted():
-        return bundle.build_units(units, out, on_done)
+        for outcome in broken:
+            on_done(outcome)
+        return [*broken, *bundle.build_units(units, out, on_done)]
 
 
 def _state(outcome: bundle.Outcome) -> str:

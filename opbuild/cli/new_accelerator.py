@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from opbuild.cli import arguments
 from opbuild.cli.scaffold import write_project
 from opbuild.errors import InputError
 from opbuild.plugin import entry_points
@@ -47,7 +48,13 @@ def _names(typed: str) -> dict[str, str]:
 def new_accelerator(
     name: Annotated[str, typer.Argument(help="What users will select it by, such as 'acme-npu'.")],
     directory: Annotated[
-        Path, typer.Option("--dir", help="Where to make the package's folder, opbuild-NAME.")
+        Path,
+        typer.Option(
+            "--dir",
+            parser=arguments.folder,
+            metavar="DIR",
+            help="Where to make the package's folder, opbuild-NAME.",
+        ),
     ] = Path(),
 ) -> None:
     """Write an installable accelerator package that passes `opbuild check`."""

@@ -170,10 +170,40 @@ def test_the_console_script_is_installed_and_the_cache_commands_import_no_torch(
     script = Path(sys.executable).with_name("opbuild")
     environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
     done = subprocess.run([script, "cache", "ls"], capture_output=True, text=True, env=environment)
-    assert (done.returncode, done.stdout) == (0, f"0 entries, 0 B in {cache}\n")
+    assert (done.returncode, done.stdout) == (0, f"0 entries, 0B in {cache}\n")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and "torch" not in imported
 
 
 def test_the_version_is_shown(cli):
     assert cli("--version").out == f"opbuild {opbuild.__version__}\n"
+
+
+@pytest.mark.parametrize("method", ["__init__", "cxx_args", "variants"])
+def test_a_builder_that_raises_fails_alone(cli, ops, method):
+    Path("bad.py").write_text(
+        "import opbuild\nclass Bad(opbuild.OpBuilder):\n    NAME = 'bad'\n"
+        "    def sources(self): return ['answer.cpp']\n"
+        f"    def {method}(self): raise KeyError('SDK')\n"
+    )
+    result = cli("build", "bad.py", f"{ops}:Blobs", "--json")
+    bad, *others = result.json["builds"]
+    assert (result.code, bad["name"], bad["state"]) == (1, "bad", "failed")
+    assert "KeyError: 'SDK'" in bad["error"]["message"] and "bad.py:5" in bad["error"]["message"]
+    assert {build["state"] for build in others} == {"built"}
+
+
+def test_a_folder_may_start_at_home_and_may_not_be_empty(cli, ops, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    commands = [
+        ("build", f"{ops}:Blobs", "--out"),
+        ("new", "accelerator", "acme", "--dir"),
+        ("new", "op", "my_op", "--dir"),
+        ("cache", "clear", "--dir"),
+    ]
+    for *words, option in commands:
+        assert cli(*words, f"{option}=~/x").code == 0
+        refused = cli(*words, option, "")
+        assert refused.code == 2 and "Name a folder" in refused.err
+    assert {"entries", "opbuild-acme", "my_op"} <= {p.name for p in tmp_path.glob("home/x/*")}
+    assert not {"~", "entries", "my_op"} & {path.name for path in tmp_path.iterdir()}
