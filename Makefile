@@ -16,7 +16,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 # One worker a core, so one thread a worker. TESTS narrows the run: make test TESTS=tests/jit
-test: $(VENV)/.installed
+test: $(VENV)/.installed $(VENV)/peers
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(TESTS)
 
 lint: $(VENV)/.installed
@@ -42,4 +42,10 @@ $(VENV)/.installed: pyproject.toml constraints-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --constraint $(CONSTRAINTS) --editable ".[dev,cuda]"
+	touch $@
+
+# Apart from the rest, because accelerate and transformers import deepspeed wherever they find it.
+$(VENV)/peers: $(VENV)/.installed
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --upgrade --no-deps --no-build-isolation --target $@ \
+		deepspeed einops hjson msgpack py-cpuinfo
 	touch $@
