@@ -7,17 +7,46 @@ torch 2.11 at least, the allocators keep routing to the pool and the generator r
 from __future__ import annotations
 
 import contextlib
-import threading
+import ctypes
+import traceback
 import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from opbuild.accelerators import _cuda_driver
+from opbuild.cuda import driver
 from opbuild.errors import AcceleratorError
 
-_thread = threading.local()
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+
+_idle_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
+
+
+def _has_pools() -> bool:
+    """Under backend:cudaMallocAsync there are none: each graph allocates as it runs."""
+    return torch.cuda.get_allocator_backend() != "cudaMallocAsync"
+
+
+def _new_stream(index: int) -> torch.cuda.Stream:
+    """Make a stream that nobody else has. It lives for good, since the allocator remembers it.
+
+    `torch.cuda.Stream()` hands out the same 32 in turn, and another thread's work on a capturing
+    stream would be recorded in place of being run.
+    """
+    torch.cuda.init()
+    device, context, stream = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
+    driver.call("cuDeviceGet", ctypes.byref(device), index)
+    driver.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    driver.call("cuCtxPushCurrent_v2", context)
+    try:
+        driver.call("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
+    finally:
+        driver.call("cuCtxPopCurrent_v2", ctypes.byref(context))
+    return torch.cuda.ExternalStream(stream.value, index)
 
 
 class GraphPool:
@@ -27,8 +56,15 @@ class GraphPool:
     graph on each device holds it.
     """
 
+    new_stream = staticmethod(_new_stream)
+
     def __init__(self) -> None:
         self._anchors: dict[int, torch.cuda.CUDAGraph] = {}
+
+    @property
+    def holds_memory(self) -> bool:
+        """Whether what a capture allocates exists before the graph has run."""
+        return _has_pools()
 
     def id_on(self, stream: torch.cuda.Stream) -> Any:
         """Return torch's id for the pool on the device of `stream`, which must be current."""
@@ -37,6 +73,10 @@ class GraphPool:
             anchor.capture_begin(capture_error_mode="relaxed")
             _end_empty(anchor)
             self._anchors[stream.device_index] = anchor
+            if not _has_pools():
+                # The driver keeps dead graphs' memory, and `empty_cache` does not ask for it.
+                trim = driver.library().cuDeviceGraphMemTrim
+                weakref.finalize(self, trim, stream.device_index).atexit = False
         return self._anchors[stream.device_index].pool()
 
 
@@ -54,13 +94,40 @@ def _abandon(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
     graph.reset()
 
 
-def _side_stream() -> torch.cuda.Stream:
-    # Always the same one: a pool's freed blocks are reused only by the stream that took them.
-    streams: dict[int, torch.cuda.Stream] = vars(_thread).setdefault("streams", {})
-    index = torch.cuda.current_device()
-    if index not in streams:
-        streams[index] = torch.cuda.Stream(index)
-    return streams[index]
+@contextlib.contextmanager
+def _idle_stream(index: int) -> Iterator[torch.cuda.Stream]:
+    # The same one if possible: a pool's freed blocks are reused only by the stream that took them.
+    try:
+        stream = _idle_streams[index].pop()
+    except IndexError:
+        stream = _new_stream(index)
+    try:
+        yield stream
+    finally:
+        _idle_streams[index].append(stream)
+
+
+@contextlib.contextmanager
+def _without_pools(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Fork the capture to `stream`, and keep it valid until its tensors have been freed.
+
+    torch ends the process when a free fails, as it does once the capture is invalid or over. So
+    a read by the host has to raise before CUDA sees it, and the error must hold no tensor.
+    """
+    origin, mode = torch.cuda.current_stream(), torch.cuda.get_sync_debug_mode()
+    stream.wait_stream(origin)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*prototype feature")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+        origin.wait_stream(stream)
 
 
 @contextlib.contextmanager
@@ -73,22 +140,28 @@ def capture(
             "A graph is already being captured on this stream, and captures do not nest.\n"
             "  Ask is_capturing() first, and run the code directly when it is true."
         )
-    side = stream or _side_stream()
-    torch.cuda.synchronize(side.device)
+    index = stream.device_index if stream else torch.cuda.current_device()
+    torch.cuda.synchronize(index)
     # The pool cannot borrow from the ordinary cache, nor can the cache be emptied during a capture.
     torch.cuda.empty_cache()
-    with torch.cuda.stream(side):
-        pool_id = pool.id_on(side) if isinstance(pool, GraphPool) else pool
+    with contextlib.ExitStack() as stack:
+        # Destroying a graph may free the cuBLAS workspace of the stream that its capture began on.
+        # With no pool to keep that memory for the other graphs, the work goes to another stream.
+        work = stream or stack.enter_context(_idle_stream(index))
+        origin = work if _has_pools() else stack.enter_context(_idle_stream(index))
+        stack.enter_context(torch.cuda.stream(origin))
+        pool_id = pool.id_on(origin) if isinstance(pool, GraphPool) else pool
         # In the default mode, other threads (a data loader pinning memory) would spoil the capture.
         graph.capture_begin(pool=pool_id, capture_error_mode="thread_local")
         try:
-            yield
-            if _cuda_driver.capture_is_invalid(side.cuda_stream):
+            with contextlib.nullcontext() if work is origin else _without_pools(work):
+                yield
+            if _cuda_driver.capture_is_invalid(origin.cuda_stream):
                 raise AcceleratorError(
                     "The capture failed: the code made a call that cannot be captured, such as "
                     "reading a tensor's value, and caught the error.\n  Run this code eagerly."
                 )
             graph.capture_end()
         except BaseException:
-            _abandon(graph, side)
+            _abandon(graph, origin)
             raise

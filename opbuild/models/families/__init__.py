@@ -9,7 +9,7 @@ from opbuild.models.fused.forward import class_path
 FAMILIES = [clip.FAMILY, stable_diffusion.FAMILY]
 
 
-def block_named(path: str | None) -> Block | None:
+def block_named(path: str) -> Block | None:
     return next((each.blocks[path] for each in FAMILIES if path in each.blocks), None)
 
 

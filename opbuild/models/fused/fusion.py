@@ -135,7 +135,7 @@ def _why_not(site: _Site) -> str | None:
     module, block, cls = site.module, site.block, type(site.module)
     if block is None:
         # Only the outermost unknown blocks get a reason, not the mere layers of a known one.
-        bases = filter(None, (block_named(stock_name(base)) for base in cls.__mro__[1:]))
+        bases = filter(None, (block_named(class_path(base)) for base in cls.__mro__[1:]))
         matters = site.owner is None or site.takes_images or any(base.fused for base in bases)
         return f"{cls.__name__} is not a class that we know exactly" if matters else None
     if block.fused is None:

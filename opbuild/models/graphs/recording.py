@@ -45,12 +45,14 @@ class Lane:
     def __init__(self, accelerator: Accelerator, device: torch.device) -> None:
         self.accelerator = accelerator
         self.device = device
+        self._workspace_pool = handle = accelerator.graph_pool_handle()
+        self.has_pools: bool = getattr(handle, "holds_memory", True)
+        """If not, a graph allocates as it runs, and nothing may outlive its capture."""
+        new_stream = getattr(handle, "new_stream", lambda index: accelerator.Stream())
         with accelerator.device(device.index):
-            self._side = accelerator.Stream()
-            self._capture_stream = accelerator.Stream()
+            self._side, self._capture_stream = new_stream(device.index), new_stream(device.index)
             self._done = accelerator.Event()
         self._last: object = None
-        self._workspace_pool = accelerator.graph_pool_handle()
         self._workspace_graph: object = None
         self._pool: Callable[[], _Pool | None] = lambda: None
 
@@ -88,11 +90,15 @@ class Lane:
         it whenever torch.compile records or, in later versions, any graph is destroyed. So nothing
         runs eagerly on the capture stream, and its first GEMMs are these.
         """
-        accelerator, x = self.accelerator, torch.ones(16, 16, device=self.device)
+        accelerator = self.accelerator
 
         def multiply() -> None:
+            x = torch.ones(16, 16, device=self.device)
             torch.nn.functional.linear(x @ x, x, x[0])
 
+        if not self.has_pools:
+            with accelerator.stream(self._capture_stream):
+                return multiply()
         multiply()  # A thread's first GEMM creates a handle, which a capture forbids.
         graph = accelerator.create_graph()
         with accelerator.capture_to_graph(graph, self._workspace_pool, self._capture_stream):
@@ -153,6 +159,21 @@ def check_results(results: object, device: torch.device) -> tuple[Outline, list[
     return outline, tensors
 
 
+def _copying_out(call: Call, example: object) -> Call:
+    """Return the call, with its results in memory that was allocated beforehand."""
+    buffers = [torch.empty_like(tensor) for tensor in flatten(example, "results")[1]]
+
+    def copying(inputs: Tensors) -> object:
+        found, outputs = flatten(call(inputs), "results")
+        for buffer, output in zip(buffers, outputs, strict=True):
+            if (buffer.shape, buffer.dtype) != (output.shape, output.dtype):
+                raise NotCapturableError("the shapes of its results change from call to call")
+            buffer.copy_(output)
+        return rebuild(found, buffers)
+
+    return copying
+
+
 class Recording:
     """One call as a graph. It owns its input buffers and hands out copies of its outputs."""
 
@@ -179,7 +200,7 @@ class Recording:
                 accelerator.empty_cache()
                 result = self._warm_up(call, tensors, weights, stream)
                 if self.failure is None:
-                    self._capture(call, may_drop_pool)
+                    self._capture(call, result, may_drop_pool)
                 return result
             finally:
                 if self.graph is None:
@@ -218,11 +239,13 @@ class Recording:
             return result
         return rebuild(outline, [output.clone() for output in outputs])
 
-    def _capture(self, call: Call, may_drop: bool) -> None:
+    def _capture(self, call: Call, example: object, may_drop: bool) -> None:
         lane, accelerator = self.lane, self.lane.accelerator
-        counts = accelerator.supports("memory_counters")
+        counts = lane.has_pools and accelerator.supports("memory_counters")
         try:
             graph, pool = accelerator.create_graph(), lane.pool()
+            if not lane.has_pools:
+                call = _copying_out(call, example)
             with _fit_for_capture(), lane.capture(graph, pool):
                 before = accelerator.memory_reserved(lane.device.index) if counts else 0
                 self._outline, self._outputs = check_results(call(self._inputs), lane.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import threading
 import weakref
 from collections import OrderedDict
@@ -48,6 +49,15 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+def _free_the_lock_of_a_lost_thread() -> None:
+    # The thread that forks can hold the lock only from inside the call that it records.
+    if _lock.locked() and not _thread.recording:
+        _lock.release()
+
+
+os.register_at_fork(after_in_child=_free_the_lock_of_a_lost_thread)
 
 
 @dataclass(frozen=True)
