@@ -10,7 +10,6 @@ import torch
 
 from opbuild.cuda import cubin
 from opbuild.errors import InputError, KernelError, UnsupportedError
-from opbuild.jit.triton import launch
 from tests.jit.triton import example
 from tests.jit.triton.example import ScaleBuilder
 
@@ -71,9 +70,8 @@ def driver(library, monkeypatch):
             getattr(cubin, name).cache_clear()
 
     driver = ctypes.CDLL(str(library))
-    for module in (cubin, launch):
-        monkeypatch.setattr(module, "driver", lambda: driver)
-    monkeypatch.setattr(launch, "_current_stream", lambda: lambda index: 77)
+    monkeypatch.setattr("opbuild.cuda.driver.library", lambda: driver)
+    monkeypatch.setattr("opbuild._torch.current_raw_stream", lambda index: 77)
     forget()
     yield driver
     ctypes.c_int.in_dll(driver, "shared_limit").value = 1 << 16
