@@ -146,12 +146,18 @@ class OpBuilder:
                 "is False. Call is_compatible(verbose=True), or run `opbuild doctor`, to see why."
             )
         self.__dict__.pop("_loaded_variants", None)
-        if not verbose:
-            return self.bind()
-        from opbuild.jit.progress import verbosely
+        if verbose:
+            from opbuild.jit.progress import verbosely
 
-        with verbosely():
-            return self.bind()
+            with verbosely():
+                op = self.bind()
+        else:
+            op = self.bind()
+        # Not imported for the asking: if the op is a front, its base class is loaded already.
+        library = sys.modules.get("opbuild.ops.library")
+        if isinstance(op, getattr(library, "Op", ())):
+            op._builder = self
+        return op
 
     def extension(self, package: str) -> Extension:
         """A setuptools extension that puts this op's bundle into `package`, the builder's own."""

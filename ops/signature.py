@@ -1,0 +1,180 @@
+"""An annotated function, read once: its torch schema, and functions that take its arguments."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import textwrap
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbuild.errors import InputError
+
+_TYPES = {
+    Tensor: "Tensor",
+    int: "SymInt",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    torch.dtype: "ScalarType",
+    torch.device: "Device",
+}
+_LISTED = ("Tensor", "Tensor?", "SymInt", "float", "bool")
+_EMPTY = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str
+    """As a schema spells it, such as "Tensor?" or "SymInt[]"."""
+    default: Any = _EMPTY
+    written: bool = False
+
+    @property
+    def holds_tensors(self) -> bool:
+        return self.type.startswith("Tensor")
+
+    @property
+    def is_list(self) -> bool:
+        return "[]" in self.type
+
+    @property
+    def is_optional(self) -> bool:
+        return self.type.endswith("?")
+
+
+class Signature:
+    """A function's parameters and results in torch's terms.
+
+    `types` gives the schema's type for the parameters whose annotations do not decide it.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        written: Collection[str] = (),
+        types: Mapping[str, str] | None = None,
+        is_method: bool = False,
+    ) -> None:
+        self.function = function
+        self._declared = list(inspect.signature(function).parameters.values())[is_method:]
+        try:
+            self.annotations = typing.get_type_hints(function)
+        except (NameError, AttributeError) as error:
+            raise self._refusal(
+                f"an annotation is unknown ({error}). Import it at the top"
+            ) from None
+        self.parameters = [self._read(p, p.name in written, types or {}) for p in self._declared]
+        self.names = [parameter.name for parameter in self.parameters]
+        tensors = [parameter.name for parameter in self.parameters if parameter.holds_tensors]
+        for name in written:
+            if name not in tensors:
+                raise self._refusal(
+                    f"{name!r} cannot be written. Name some of the tensors {tensors}"
+                )
+        self.returns = self._results()
+
+    def schema(self, parameters: Sequence[Parameter] | None = None) -> str:
+        """Like "(Tensor x, float eps=1e-06) -> Tensor". Every argument can go by position."""
+        spelled: list[str] = []
+        in_tail = True
+        for index, parameter in reversed(list(enumerate(parameters or self.parameters))):
+            default = _literal(parameter.default)
+            in_tail = in_tail and default is not None
+            kind = parameter.type.replace("Tensor", f"Tensor(a{index}!)", parameter.written)
+            spelled.append(f"{kind} {parameter.name}" + f"={default}" * in_tail)
+        return f"({', '.join(reversed(spelled))}) -> {self.returns}"
+
+    def method(self, body: str, names: Mapping[str, Any]) -> Callable[..., Any]:
+        """A method with these parameters after `self`, which runs `body` among `names`.
+
+        Python binds the arguments of a real function ten times as fast as any general code can,
+        and torch.compile can trace it.
+        """
+        this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        if not any(p.kind is p.POSITIONAL_ONLY for p in self._declared):
+            this = this.replace(kind=this.POSITIONAL_OR_KEYWORD)
+        bare = [p.replace(annotation=_EMPTY, default=_EMPTY) for p in self._declared]
+        header = inspect.Signature([this, *bare])
+        source = f"def method{header}:\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+        file = f"<opbuild: {self.function.__module__}.{self.function.__qualname__}>"
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+        scope = dict(names)
+        exec(compile(source, file, "exec"), scope)
+        made: Callable[..., Any] = scope["method"]
+        given = [p for p in self._declared if p.default is not _EMPTY]
+        made.__defaults__ = tuple(p.default for p in given if p.kind is not p.KEYWORD_ONLY)
+        made.__kwdefaults__ = {p.name: p.default for p in given if p.kind is p.KEYWORD_ONLY}
+        for attribute in ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"):
+            setattr(made, attribute, getattr(self.function, attribute))
+        return made
+
+    def _read(self, given: inspect.Parameter, written: bool, types: Mapping[str, str]) -> Parameter:
+        name = given.name
+        if given.kind in (given.VAR_POSITIONAL, given.VAR_KEYWORD):
+            raise self._refusal(f"an op cannot take {given}. Name each parameter, or take a list")
+        if name == "self" or name.startswith("_"):
+            raise self._refusal(f"a parameter cannot be called {name!r}. Rename it")
+        if name not in self.annotations:
+            raise self._refusal(f"{name} has no annotation. Write it like `{name}: Tensor`")
+        kind = types.get(name) or _schema_type(self.annotations[name])
+        if kind is None:
+            raise self._refusal(
+                f"an op cannot take {given}. Use Tensor, int, float, bool, str, torch.dtype, "
+                "torch.device, a list of tensors or numbers, or one of those `| None`"
+            )
+        if given.default is None and not kind.endswith("?"):
+            kind += "?"
+        return Parameter(name, kind, given.default, written)
+
+    def _results(self) -> str:
+        result = self.annotations.get("return", _EMPTY)
+        items = typing.get_args(result)
+        if result is type(None):
+            return "()"
+        if typing.get_origin(result) is tuple:
+            if len(items) > 1 and set(items) == {Tensor}:
+                return f"({', '.join(['Tensor'] * len(items))})"
+        elif (kind := _schema_type(result)) in ("Tensor", "Tensor[]"):
+            return kind
+        raise self._refusal(
+            "annotate the result as Tensor, tuple[Tensor, Tensor] of two or more, list[Tensor] or "
+            "None. A number is returned as a tensor"
+        )
+
+    def _refusal(self, message: str) -> InputError:
+        return InputError(f"{self.function.__qualname__}: {message}.")
+
+
+def _schema_type(annotation: Any) -> str | None:
+    origin, items = typing.get_origin(annotation), set(typing.get_args(annotation))
+    if origin in (typing.Union, types.UnionType):
+        kinds = {_schema_type(item) for item in items - {type(None)}}
+        kind = "Scalar" if kinds - {"bool"} == {"SymInt", "float"} else _only(kinds)
+        return kind and kind + "?" * (type(None) in items)
+    if origin is typing.Literal:
+        return _only({_schema_type(type(item)) for item in items})
+    if origin in (list, tuple, Sequence):
+        kind = _only({_schema_type(item) for item in items - {...}})
+        return f"{kind}[]" if kind in _LISTED else None
+    return _TYPES.get(annotation) if isinstance(annotation, type) else None
+
+
+def _only(kinds: set[str | None]) -> str | None:
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _literal(default: object) -> str | None:
+    """A default as a schema spells it, if it can."""
+    if default is None or type(default) in (bool, int, float):
+        return None if repr(default).lstrip("-") in ("inf", "nan") else repr(default)
+    if isinstance(default, str) and default.isascii() and default.isidentifier():
+        return f'"{default}"'
+    return None
