@@ -13,6 +13,7 @@ from opbuild.jit import progress
 from opbuild.jit.cache import key, reader, store
 from opbuild.jit.cache.locks import build_lock
 from opbuild.jit.cache.lookup import Request
+from opbuild.jit.cache.watch_list import watch_list
 from opbuild.jit.spec import BuildSpec, Compiler
 
 LOG_NAME = "build.log"
@@ -76,7 +77,7 @@ def _attempt(
             if isinstance(error, CompileError):
                 error.args = (f"{error}{_keep_log(root, folder, spec, name)}",)
             raise
-        watched = key.watch_list(spec, compiled)
+        watched = watch_list(spec, compiled)
         sums = key.header_checksums(spec, watched)
         headers.update(key.header_paths(spec, watched).values(), map(str, compiled.headers))
         for path, stamp in _stamps({*before, *headers}).items():

@@ -23,3 +23,5 @@ class Compiled:
     one of them on the op's include path causes a rebuild."""
     traits: Mapping[str, str] | None = None
     """Facts known only after compiling, which `Compiler.objection` judges before each reuse."""
+    include_dirs: Sequence[Path] = ()
+    """Folders that it searched for the op's headers, besides those that the spec names."""

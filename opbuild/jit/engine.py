@@ -41,10 +41,22 @@ def load(spec: BuildSpec, compiler: Compiler, bundles: Sequence[Path] = ()) -> A
         entry = artifact.parent.name
         with _loading.setdefault(entry, threading.RLock()):
             if (type(compiler), entry) not in _loaded:
-                _loaded[type(compiler), entry] = compiler.load(artifact, spec)
+                loaded = compiler.load(artifact, spec)
+                pickles_as(loaded, load, spec, compiler, tuple(bundles))
+                _loaded[type(compiler), entry] = loaded
             return _loaded[type(compiler), entry]
 
     return _obtain(Request(spec, compiler, bundles), open_once)
+
+
+def pickles_as(loaded: T, function: Callable[..., Any], *arguments: Any) -> T:
+    """Make a copy of loaded code the same object, and its pickle a call that loads it again."""
+    # copy and pickle look on the instance, so a module keeps its type. torch.ops is everyone's.
+    members = getattr(loaded, "__dict__", None)
+    if isinstance(members, dict) and members.get("__name__") != "torch.ops":
+        members["__deepcopy__"] = lambda memo: loaded
+        members["__reduce_ex__"] = lambda protocol: (function, arguments)
+    return loaded
 
 
 def find(request: Request) -> Path | None:
@@ -79,8 +91,10 @@ def _candidates(request: Request, useless: Collection[Path]) -> Iterator[Path]:
         raise
     # A fresh build may be meant for another machine, as when its flags say so.
     manifest = reader.read_manifest(artifact.parent)
-    if manifest is None:
-        return  # Pruned already.
+    if manifest is None or request.compiler.outdated(
+        request.spec, manifest["watched"]["traits"], False
+    ):
+        return  # Pruned or overtaken already.
     if reason := request.objection(manifest["watched"], exact=False, can_build=False):
         raise BuildError(
             f"{request.spec.label} was built, but cannot run here. {reason}.\n"

@@ -77,6 +77,9 @@ class Compiler:
     Return a subclass from `OpBuilder.compiler()`. The engine adds the cache, locks and bundles.
     """
 
+    _asks_the_linker = False
+    """Whether the files that `ldflags` name are watched through traits, and not in the recipe."""
+
     def facts(self, spec: BuildSpec) -> Mapping[str, str]:
         """Whatever else decides the result. Asked on every load, so it starts no process."""
         return {}
@@ -95,6 +98,18 @@ class Compiler:
         When `can_build` is false the entry is the last resort: object only if it cannot run.
         Give any other reason first, since a build for another machine ignores that one.
         """
+        return None
+
+    def outdated(self, spec: BuildSpec, traits: Mapping[str, str], exact: bool) -> str | None:
+        """Which input that the traits record has changed since, or None.
+
+        When `exact` is false the entry is a bundle's or the last resort, and an input that this
+        machine lacks is no change.
+        """
+        return None
+
+    def _released(self, spec: BuildSpec) -> Compiler | None:
+        """The compiler whose recipe an earlier release filed this spec under, if that differs."""
         return None
 
     def check(self, spec: BuildSpec) -> None:

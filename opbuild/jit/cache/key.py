@@ -10,15 +10,11 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opbuild.errors import BuildError
 from opbuild.jit import flags
 from opbuild.jit.spec import BuildSpec, Compiler
-
-if TYPE_CHECKING:
-    from opbuild.jit.compiler_output import Compiled
 
 FORMAT = 1
 BINDING_DIR = os.path.abspath(os.path.join(__file__, "../../../include"))
@@ -48,16 +44,17 @@ def checksum(path: str | os.PathLike[str]) -> str:
     return state.hexdigest()
 
 
-def input_files(spec: BuildSpec) -> list[str]:
-    """The files that the recipe holds."""
-    every_flag = (*spec.cxx_args, *spec.nvcc_args, *spec.ldflags)
+def input_files(spec: BuildSpec, compiler: Compiler | None = None) -> list[str]:
+    """The sources, and the files that flags name. With a compiler, those that its recipe holds."""
+    ldflags = () if compiler and compiler._asks_the_linker else spec.ldflags
+    every_flag = (*spec.cxx_args, *spec.nvcc_args, *ldflags)
     return [*map(str, spec.sources), *flags.named_files(every_flag)]
 
 
 def recipe_of(spec: BuildSpec, compiler: Compiler) -> Json:
     """The first half of the key, by part, so that a miss can say which part differed."""
     try:
-        files = [[os.path.basename(path), checksum(path)] for path in input_files(spec)]
+        files = [[os.path.basename(path), checksum(path)] for path in input_files(spec, compiler)]
     except OSError as error:
         raise BuildError(
             f"{spec.label} cannot read {error.filename}: {error.strerror}.\n"
@@ -81,10 +78,11 @@ def recipe_of(spec: BuildSpec, compiler: Compiler) -> Json:
 def _include_order(spec: BuildSpec) -> list[int]:
     """Which search folders are the same one, which decides where a header is found."""
     folders = [path for label, path in search_roots(spec).items() if not label.startswith("env")]
-    return [folders.index(folder) for folder in folders]
+    first: dict[str, int] = {}
+    return [first.setdefault(folder, i) for i, folder in enumerate(folders)]
 
 
-def search_roots(spec: BuildSpec) -> dict[str, str]:
+def search_roots(spec: BuildSpec, reported: Sequence[str] = ()) -> dict[str, str]:
     """The folders where the op's own headers may be, under labels that survive a move."""
     every_flag = (*spec.cxx_args, *spec.nvcc_args)
     groups = {
@@ -96,6 +94,7 @@ def search_roots(spec: BuildSpec) -> dict[str, str]:
             if path and flag != "-L" and os.path.isabs(path)
         ],
         "env": environment_includes(),
+        "reported": reported,
     }
     return {
         f"{kind}{i}": path.rstrip("/") or "/"
@@ -107,29 +106,6 @@ def search_roots(spec: BuildSpec) -> dict[str, str]:
 def environment_includes() -> list[str]:
     lists = (os.environ.get(name, "") for name in ("CPATH", "CPLUS_INCLUDE_PATH"))
     return [os.path.abspath(item) for text in lists for item in text.split(":") if item]
-
-
-def watch_list(spec: BuildSpec, compiled: Compiled) -> Json:
-    """The index record of a build: everything a lookup needs to work out the same key."""
-    roots = set(search_roots(spec).values())
-    names: set[str] = set()
-    binding: set[str] = set()
-    for header in (str(Path(header).absolute()) for header in compiled.headers):
-        if header.startswith(BINDING_DIR + "/"):
-            binding.add(header[len(BINDING_DIR) + 1 :])
-        else:
-            inside = {header[len(root) + 1 :] for root in roots if header.startswith(root + "/")}
-            names |= inside or {header}
-    # A header that is included by its full path stays where it is when the op moves.
-    names.update(filter(os.path.isabs, compiled.system_headers))
-    return {
-        "headers": sorted(names),
-        # One string, because a hit parses and hashes these hundreds of names several times.
-        "system_headers": "\n".join(sorted({*compiled.system_headers, *binding} - names)),
-        "binding": binding_checksums(binding),
-        "targets": list(spec.cuda_archs),
-        "traits": dict(compiled.traits or {}),
-    }
 
 
 def binding_checksums(names: Iterable[str]) -> dict[str, str]:
@@ -150,41 +126,52 @@ def header_paths(spec: BuildSpec, watched: Mapping[str, Any]) -> dict[str, str]:
     Each name is tried in each folder, so that a new header which hides an old one is noticed.
     """
     found = {name: name for name in watched["headers"] if os.path.isabs(name)}
-    names = [name for name in watched["headers"] if name not in found]
-    own = len(names)
-    names += watched["system_headers"].splitlines()
-    tops = [name.partition("/")[0] for name in names]
-    seen: set[str] = set()
-    for label, root in search_roots(spec).items():
-        if root not in seen:
-            seen.add(root)
-            for name in _present(root, names, tops, None if label.startswith("source") else own):
-                found[f"{label}/{name}"] = os.path.join(root, name)
+    own = [name for name in watched["headers"] if name not in found]
+    for name in watched.get("kernel_headers", ()):
+        found[f"opbuild/{name}"] = f"{BINDING_DIR}/{name}"
+    labels: dict[str, str] = {}
+    for label, root in search_roots(spec, watched.get("folders", ())).items():
+        labels.setdefault(root, label)
+    system = watched["system_headers"].splitlines()
+    system_tops = {name.partition("/")[0] for name in system}
+    # Most folders hide none of the hundreds of system headers, which one listing shows.
+    hiding, tops = [], set()
+    for root, label in labels.items():
+        try:
+            here = {"..", ".", *os.listdir(root)}
+        except PermissionError:
+            here = system_tops
+        except OSError:
+            continue
+        else:
+            # Images and cluster modules put the toolkit on CPATH. That hides no system header.
+            if not label.startswith("source") and any(marks <= here for marks in _SYSTEM_MARKS):
+                continue
+        if common := here & system_tops:
+            hiding.append(root)
+            tops |= common
+    system = [name for name in system if name.partition("/")[0] in tops] if tops else []
+    for roots, names in ((list(labels), own), (hiding, system)):
+        for root, name, path in files_in(roots, names):
+            found[f"{labels[root]}/{name}"] = path
     return found
 
 
-def _present(root: str, names: Sequence[str], tops: Sequence[str], own: int | None) -> list[str]:
-    """The names that are files under `root`. The first `own` of them are the op's."""
-    try:
-        here = {"..", ".", *os.listdir(root)}
-    except OSError:
-        here = set(tops)
-    else:
-        # Images and cluster modules put the toolkit on CPATH. That hides no system header.
-        if any(marks <= here for marks in _SYSTEM_MARKS):
-            names, tops = names[:own], tops[:own]
-    if here.isdisjoint(tops):
-        return []
-    return [
-        name
-        for name, top in zip(names, tops, strict=True)
-        if top in here and os.path.isfile(f"{root}/{name}")
-    ]
+def files_in(folders: Sequence[str], names: Sequence[str]) -> list[tuple[str, str, str]]:
+    """(folder, name, path) of each file that one of the names means in one of the folders."""
+    if len(folders) <= 2 or len(names) <= 2:
+        tried = ((folder, name, f"{folder}/{name}") for folder in folders for name in names)
+        return [file for file in tried if os.path.isfile(file[2])]
+    from opbuild.jit.search_path import SearchPath
+
+    search = SearchPath(folders)
+    return [(folder, name, path) for name in names for folder, path in search.files(name)]
 
 
 def header_checksums(spec: BuildSpec, watched: Mapping[str, Any]) -> dict[str, str]:
     paths = header_paths(spec, watched)
-    return {label: _checksum_if_readable(path) for label, path in paths.items()}
+    sums = {path: _checksum_if_readable(path) for path in set(paths.values())}
+    return {label: sums[path] for label, path in paths.items()}
 
 
 def entry_key(recipe: Json, watched: Mapping[str, Any], headers: Mapping[str, str]) -> str:

@@ -30,6 +30,8 @@ class Request:
             return f"targets: built for {';'.join(built)}, wanted {';'.join(wanted)}"
         if exact and watched["binding"] != key.binding_checksums(watched["binding"]):
             return "binding: built with the headers of another release"
+        if reason := self.compiler.outdated(self.spec, watched["traits"], exact):
+            return reason
         reason = self.compiler.objection(self.spec, watched["traits"], can_build)
         if reason and not self.to_run:
             cannot_run = self.compiler.objection(self.spec, watched["traits"], False)
@@ -42,16 +44,21 @@ class Request:
         def accepts(watched: Json) -> bool:
             return self.objection(watched, exact=exact, can_build=can_build) is None
 
-        return reader.find(root, self.spec, recipe, accepts)
+        shipped, note_use = root in self.bundles, root == settings.cache_dir()
+        yield from reader.find(root, self.spec, recipe, accepts, shipped=shipped, note_use=note_use)
+        if not exact and (released := self.compiler._released(self.spec)):
+            earlier = key.recipe_of(self.spec, released)
+            if earlier != recipe:
+                yield from reader.find(root, self.spec, earlier, accepts, shipped=shipped)
 
     def hits(self, recipe: Json, can_build: bool) -> Iterator[Path]:
         """From bundles, whatever runs here; from the cache, what a build would give."""
         for root in self.read_only_roots():
             yield from self.hits_in(root, recipe, exact=False, can_build=False)
         root = settings.cache_dir()
-        for artifact in self.hits_in(root, recipe, exact=can_build, can_build=can_build):
-            reader.mark_used(artifact.parent)
-            yield artifact
+        yield from self.hits_in(root, recipe, can_build=can_build)
+        if not can_build:
+            yield from self.hits_in(root, recipe, exact=False, can_build=False)
 
     def read_only_roots(self) -> list[Path]:
         return [*settings.prebuilt_dirs(), *self.bundles]

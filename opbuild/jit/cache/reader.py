@@ -9,12 +9,15 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from opbuild.jit.cache import key
+from opbuild.errors import CacheError
+from opbuild.jit.cache import key, trust
 from opbuild.jit.cache.key import Json
-from opbuild.jit.cache.trust import require_trusted
 from opbuild.jit.spec import BuildSpec
 
 MANIFEST = "manifest.json"
+LOG = "build.log"
+OBJECT_FACT = "object file of"
+"""A build with this fact is a step towards others, and is kept apart from what gets loaded."""
 _RECORD_FIELDS = {
     "headers": list,
     "system_headers": str,
@@ -26,12 +29,16 @@ _RECORD_FIELDS = {
 log = logging.getLogger("opbuild.jit")
 
 
-def entry_dir(root: Path, spec: BuildSpec, entry_key: str) -> Path:
-    return root / "entries" / f"{spec.identifier}-{entry_key}"
+def _shelf(recipe: Json) -> str:
+    return "objects/" if f"{OBJECT_FACT} (compiler)" in recipe else ""
+
+
+def entry_dir(root: Path, spec: BuildSpec, recipe: Json, entry_key: str) -> Path:
+    return root / f"{_shelf(recipe)}entries/{spec.identifier}-{entry_key}"
 
 
 def index_dir(root: Path, recipe: Json) -> Path:
-    return root / "index" / key.digest(recipe)
+    return root / f"{_shelf(recipe)}index/{key.digest(recipe)}"
 
 
 def read_json(path: Path) -> Json | None:
@@ -55,14 +62,25 @@ def _is_record(record: Json) -> bool:
     return all(isinstance(record.get(name), kind) for name, kind in _RECORD_FIELDS.items())
 
 
-def watch_lists(root: Path, recipe: Json) -> Iterator[Json]:
-    """The index records of a recipe. A record is named by its digest, which exposes damage."""
-    folder = index_dir(root, recipe)
-    for path in list_dir(folder):
+def _last_used(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _watch_lists(paths: list[Path], targets: list[str]) -> Iterator[tuple[Path, Json]]:
+    """Index records, those for these targets first, each read only when it is asked for."""
+    others = []
+    for path in paths:
         record = read_json(path)
-        whole = record is not None and path.name == f"{key.digest(record)}.json"
-        if record and whole and _is_record(record):
-            yield record
+        # A record is named by its digest, which exposes damage.
+        if record and path.name == f"{key.digest(record)}.json" and _is_record(record):
+            if record["targets"] == targets:
+                yield path, record
+            else:
+                others.append((path, record))
+    yield from others
 
 
 def read_manifest(entry: Path) -> Json | None:
@@ -87,41 +105,89 @@ def is_manifest(value: Json) -> bool:
     )
 
 
-def verified_artifact(entry: Path) -> Path | None:
-    """An entry's artifact, if all its files are whole."""
+def verified_artifact(entry: Path, installed: bool = False) -> Path | None:
+    """An entry's artifact, if all its files are whole.
+
+    An installer may have made those of an `installed` entry links, and rewritten its library.
+    """
     manifest = read_manifest(entry)
-    if manifest is None:
+    if manifest is None or (entry.is_symlink() and not installed):
         return None
     try:
         for name, expected in manifest["files"].items():
             path = entry / name
-            if path.is_symlink() or not path.is_file() or key.checksum(path) != expected:
-                log.info("%s is damaged, and will not be used", path)
-                return None
+            is_file = path.is_file() and (installed or not path.is_symlink())
+            if is_file and key.checksum(path) == expected:
+                continue
+            if is_file and installed and name == manifest["artifact"]:
+                from opbuild.jit.cache import packaged
+
+                if packaged.code_checksum(path) == manifest.get("code", ""):
+                    continue
+            return None
     except (OSError, ValueError):
         return None
     return entry / str(manifest["artifact"])
 
 
 def find(
-    root: Path, spec: BuildSpec, recipe: Json, accepts: Callable[[Json], bool]
+    root: Path,
+    spec: BuildSpec,
+    recipe: Json,
+    accepts: Callable[[Json], bool],
+    *,
+    shipped: bool = False,
+    note_use: bool = False,
 ) -> Iterator[Path]:
-    """The artifacts in a cache that were built from what the spec's files hold now."""
-    records = list(watch_lists(root, recipe))
-    if records:
-        require_trusted(root)
-    for watched in sorted(records, key=lambda record: record["targets"] != list(spec.cuda_archs)):
+    """The artifacts in a cache that were built from what the spec's files hold now.
+
+    `shipped`: the folder is a bundle that came with the op.
+    """
+    paths = list_dir(index_dir(root, recipe))
+    if len(paths) > 1:
+        # The record that served last is nearly always the one, however many edits came before.
+        paths.sort(key=_last_used, reverse=True)
+    for path, watched in _watch_lists(paths, list(spec.cuda_archs)):
         if not accepts(watched):
             continue
         headers = key.header_checksums(spec, watched)
-        entry = entry_dir(root, spec, key.entry_key(recipe, watched, headers))
-        artifact = None if entry.is_symlink() else verified_artifact(entry)
-        if artifact is not None:
-            require_trusted(root, [entry.parent, entry, *list_dir(entry)])
+        entry = entry_dir(root, spec, recipe, key.entry_key(recipe, watched, headers))
+        if artifact := _trusted_artifact(root, entry, shipped):
+            if note_use:
+                mark_used(entry)
+                if path != paths[0]:
+                    mark_used(path)
             yield artifact
 
 
-def mark_used(entry: Path) -> None:
-    """Tell pruning that an entry is wanted. A read-only cache goes without."""
+def _trusted_artifact(root: Path, entry: Path, shipped: bool) -> Path | None:
+    if not (files := list_dir(entry)):
+        return None
+    inside = [entry.parent, entry, *files]
+    if entry.parent.parent.name == "objects":
+        inside.append(entry.parent.parent)
+    refusal = None
+    try:
+        trust.require_trusted(root, inside)
+        if artifact := verified_artifact(entry):
+            return artifact
+    except CacheError as error:
+        refusal = error
+    if shipped:
+        from opbuild.jit.cache import packaged
+
+        if running := packaged.running_file(root):
+            packaged.require_trusted(root, inside, running)
+            if artifact := verified_artifact(entry, installed=True):
+                return artifact
+            refusal = None
+    if refusal:
+        raise refusal
+    log.info("%s is damaged, and will not be used", entry)
+    return None
+
+
+def mark_used(path: Path) -> None:
+    """Tell pruning and later lookups that something is wanted. A read-only cache goes without."""
     with contextlib.suppress(OSError):
-        os.utime(entry)
+        os.utime(path)

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from opbuild.errors import BuildError, CacheError
-from opbuild.jit.cache import key, reader
+from opbuild.jit.cache import key, packaged, reader
 from opbuild.jit.cache.key import Json
 from opbuild.jit.cache.trust import require_trusted
 from opbuild.jit.compiler_output import Compiled
@@ -144,7 +144,7 @@ def publish(
             f"The compiler of {spec.label} returned {[str(path) for path in files]}. It must "
             f"return files that exist, with distinct names other than {reader.MANIFEST}."
         )
-    entry = reader.entry_dir(root, spec, key.entry_key(recipe, watched, headers))
+    entry = reader.entry_dir(root, spec, recipe, key.entry_key(recipe, watched, headers))
     with writing(root), private_folder(root) as private:
         draft = make_dir(root, private / "entry")
         for path in files:
@@ -158,6 +158,8 @@ def publish(
             "watched": watched,
             "headers": dict(headers),
         }
+        if code := packaged.code_checksum(files[0]):
+            manifest["code"] = code
         (draft / reader.MANIFEST).write_text(json.dumps(manifest, indent=1))
         for path in draft.iterdir():
             path.chmod(0o644)
@@ -175,7 +177,7 @@ def _place(root: Path, draft: Path, entry: Path) -> None:
         except OSError as error:
             if last or error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                 raise
-        if not entry.is_symlink() and reader.verified_artifact(entry):
+        if reader.verified_artifact(entry):
             require_trusted(root, [entry, *reader.list_dir(entry)])
             return
         discard(root, entry)

@@ -16,21 +16,36 @@ _ACL_USER, _ACL_GROUP = 0x02, 0x08
 
 def require_trusted(root: Path, inside: Iterable[Path] = ()) -> None:
     """Raise CacheError if an unrelated user can write `root`, the way to it, or these paths."""
+    folders = {*above(str(root)), *above(os.path.realpath(root))}
+    require_closed(root, [str(root), *map(str, inside)], folders, *related())
+
+
+def related() -> tuple[set[int], set[int]]:
+    """(users, groups). Whoever owns this package can already run code as us."""
+    return {0, os.geteuid(), os.stat(__file__).st_uid}, {os.getegid(), *os.getgroups()}
+
+
+def above(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[:end]) or "/" for end in range(1, len(parts))]
+
+
+def require_closed(
+    root: Path, paths: list[str], folders: set[str], users: set[int], groups: set[int]
+) -> None:
+    """Only these users and groups may write the paths, and the folders on the way to them."""
     if settings.switch("OPBUILD_TRUST_CACHE"):
         return
-    # Whoever owns this package can already run code as us.
-    users = {0, os.geteuid(), os.stat(__file__).st_uid}
-    groups = {os.getegid(), *os.getgroups()}
-    above = {*_above(str(root)), *_above(os.path.realpath(root))}
-    for path in (str(root), *map(str, inside), *sorted(above)):
+    for path in (*paths, *sorted(folders)):
         try:
             info = os.stat(path)
         except OSError:
             continue
-        related = info.st_uid in users or (
-            info.st_gid in groups and _is_team_mate(info, path if path in above else str(root))
+        is_above = path in folders and path not in paths
+        known = info.st_uid in users or (
+            info.st_gid in groups and _is_team_mate(info, path if is_above else str(root))
         )
-        if problem := _problem(path, info, related, users, groups, is_above=path in above):
+        if problem := _problem(path, info, known, users, groups, is_above):
             import shlex
 
             reason, command = problem
@@ -40,10 +55,6 @@ def require_trusted(root: Path, inside: Iterable[Path] = ()) -> None:
                 "  Or use another folder (OPBUILD_CACHE_DIR, OPBUILD_PREBUILT). Where modes mean "
                 "nothing, as in a one-user container, set OPBUILD_TRUST_CACHE=1."
             )
-
-
-def _above(path: str) -> list[str]:
-    return [path[:end] or "/" for end, character in enumerate(path) if character == "/"]
 
 
 def _is_team_mate(info: os.stat_result, top: str) -> bool:

@@ -20,7 +20,7 @@ from pathlib import Path
 from opbuild.errors import BuildError, InputError, ToolchainError
 from opbuild.jit import flags, targets, torch_install
 from opbuild.jit.cache import key
-from opbuild.jit.native import tool_choice
+from opbuild.jit.native import stable_abi, tool_choice
 from opbuild.jit.native.toolchain import Toolchain
 from opbuild.jit.spec import BuildSpec
 
@@ -96,11 +96,15 @@ class Commands:
 
     def link(self, objects: Sequence[str]) -> list[str]:
         spec, toolkit = self.spec, self.tools.toolkit
-        command = [*self.tools.host.command, "-shared", *objects, "-o", OUTPUT]
+        is_program = "-pie" in spec.ldflags
+        command = [*self.tools.host.command, *([] if is_program else ["-shared"])]
+        command += [*objects, "-o", OUTPUT]
         command += [word for flag in self._user_flags(spec.ldflags) for word in self._library(flag)]
         if spec.links_torch:
             folder = torch_install.folder() / "lib"
-            names = ["c10", "torch_cpu", "torch", "torch_python"]
+            limited = stable_abi.macro("Py_LIMITED_API", spec.cxx_args) is not None
+            names = ["c10", "torch_cpu", "torch"]
+            names += [] if is_program or limited else ["torch_python"]
             names += ["c10_cuda", "torch_cuda"] if toolkit else []
             command += ["-L", str(folder)]
             command += [f"-l{name}" for name in names if (folder / f"lib{name}.so").exists()]

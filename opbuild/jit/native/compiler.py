@@ -16,6 +16,8 @@ from opbuild.jit.spec import BuildSpec, Compiler
 if TYPE_CHECKING:
     from opbuild.jit.compiler_output import Compiled
 
+STABLE_ABI = "stable ABI"
+"""In place of a version among the facts. The entry's traits then say which versions it serves."""
 _FOR_THIS_CPU = ("-march=native", "-mcpu=native", "-mtune=native")
 
 
@@ -23,6 +25,15 @@ class NativeCompiler(Compiler):
     """Builds a shared library with the host compiler, nvcc and ninja."""
 
     def facts(self, spec: BuildSpec) -> Mapping[str, str]:
+        facts = self._exact_facts(spec)
+        if spec.links_torch:
+            from opbuild.jit.native import stable_abi
+
+            if stable_abi.aims_at(spec):
+                facts |= {"torch": STABLE_ABI, "python": STABLE_ABI}
+        return facts
+
+    def _exact_facts(self, spec: BuildSpec) -> dict[str, str]:
         facts = {"machine": os.uname().machine}
         # The limited API and DLPack's major version are the whole ABI of a light build.
         portable = tool_choice.uses_limited_api(spec)
@@ -64,6 +75,16 @@ class NativeCompiler(Compiler):
             return f"toolkit: built with CUDA {traits['cuda']}, too new for this driver"
         return None
 
+    def outdated(self, spec: BuildSpec, traits: Mapping[str, str], exact: bool) -> str | None:
+        if "abi" in traits:
+            from opbuild.jit.native import stable_abi
+
+            return stable_abi.mismatch(traits)
+        return None
+
+    def _released(self, spec: BuildSpec) -> Compiler | None:
+        return _FirstRelease() if spec.ldflags or spec.links_torch else None
+
     def check(self, spec: BuildSpec) -> None:
         from opbuild.jit.native.toolchain import toolchain_for
 
@@ -76,6 +97,15 @@ class NativeCompiler(Compiler):
 
     def load(self, artifact: Path, spec: BuildSpec) -> Any:
         return loader.open_library(artifact, spec)
+
+
+class _FirstRelease(NativeCompiler):
+    """Its recipes hold the files that `ldflags` name, and the versions of a stable-ABI op."""
+
+    _asks_the_linker = False
+
+    def facts(self, spec: BuildSpec) -> Mapping[str, str]:
+        return self._exact_facts(spec)
 
 
 def _driver_is_older_than(major: int) -> bool:

@@ -54,6 +54,13 @@ def failure(output: str, commands: Commands, job_count: int) -> BuildError:
             f"{commands.tools.toolkit} cannot build {spec.label} for {arch[1]}.\n"
             "  Take it out of TORCH_CUDA_ARCH_LIST, or point CUDA_HOME at a toolkit that has it."
         )
+    if ptx := re.search(r"Unsupported \.version ([\d.]+); current version is '?([\d.]+)", said):
+        return ToolchainError(
+            f"{commands.tools.toolkit} cannot build {spec.label}: it writes PTX {ptx[1]}, "
+            f"and its ptxas reads up to {ptx[2]}. Its parts are of two CUDA releases.\n"
+            "  Give the wheels nvidia-nvvm and nvidia-cuda-nvcc one version (pip list shows both), "
+            "or point CUDA_HOME at a whole toolkit."
+        )
     if commands.tools.host.family == "clang" and re.search(_NO_OPENMP, unquoted):
         return ToolchainError(
             f"{spec.label} uses OpenMP, which {commands.tools.host} lacks.\n"

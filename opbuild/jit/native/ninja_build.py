@@ -15,7 +15,7 @@ from opbuild.jit import job_slots, process
 from opbuild.jit.cache import store
 from opbuild.jit.cold_build import LOG_NAME
 from opbuild.jit.compiler_output import Compiled
-from opbuild.jit.native import dependencies, diagnosis, loader, tool_choice
+from opbuild.jit.native import dependencies, diagnosis, loader, stable_abi, tool_choice
 from opbuild.jit.native.commands import OUTPUT, Commands, is_plain
 from opbuild.jit.native.toolchain import dotted, toolchain_for
 from opbuild.jit.spec import BuildSpec
@@ -48,7 +48,11 @@ def compile_library(spec: BuildSpec, folder: Path) -> Compiled:
         artifact.parent.mkdir()
         artifact.write_bytes(binary)
         headers, names = dependencies.headers_read(commands)
-        return Compiled(artifact, (), headers, sorted(names), _traits(commands))
+        traits = _traits(commands)
+        if spec.links_torch and stable_abi.aims_at(spec):
+            used = {spec.nvcc_args if s.suffix == ".cu" else spec.cxx_args for s in spec.sources}
+            traits |= stable_abi.traits_of((given, names) for given in used)
+        return Compiled(artifact, (), headers, sorted(names), traits)
 
 
 @contextlib.contextmanager

@@ -101,12 +101,19 @@ def build_units(
             compiled = artifact is None
             artifact = artifact or compile_into(root, unit)
             outcome = Outcome(unit, artifact, compiled, time.perf_counter() - began)
-        except BuildError as error:
+        except Exception as cause:
+            error = cause if isinstance(cause, BuildError) else _failure(unit, cause)
             outcome = Outcome(unit, None, False, time.perf_counter() - began, error)
         on_done(outcome)
         return outcome
 
     return pool.run_all(build, units)
+
+
+def _failure(unit: Unit, cause: Exception) -> BuildError:
+    error = BuildError(f"Building {unit.spec.label} raised {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error
 
 
 def _reuse(root: Path, unit: Unit) -> Path | None:

@@ -11,6 +11,7 @@ import pytest
 
 import opbuild
 from opbuild.jit.cache import key, pruning
+from tests.jit.project import script
 
 STORED = Path(__file__).parents[1] / "format1"
 
@@ -50,3 +51,17 @@ def test_a_new_binding_rebuilds_the_cache_and_keeps_bundles(project, tmp_path):
     bundled = {"OPBUILD_PREBUILT": shutil.copytree(project.cache, tmp_path / "bundle")}
     assert (project.load(bundled, before=upgrade), project.compiles) == (1, 1)
     assert (project.load(before=upgrade), project.compiles) == (1, 2)
+
+
+@pytest.mark.parametrize("folder", ["sm90", "device"])
+def test_a_bundle_does_not_outlive_our_kernel_headers(project, tmp_path, folder):
+    def release(name, value):
+        include = shutil.copytree(key.BINDING_DIR, tmp_path / name)
+        script(include / f"opbuild/{folder}/value.cuh", f"#define VALUE {value}\n")
+        return f"from opbuild.jit.cache import key; key.BINDING_DIR = {str(include)!r}"
+
+    project.header.write_text(f"#include <opbuild/{folder}/value.cuh>\n")
+    assert project.load(before=release("first", 1)) == 1
+    sealed = {"OPBUILD_PREBUILT": project.cache.rename(tmp_path / "bundle"), "OPBUILD_NO_JIT": 1}
+    assert project.load(sealed, before=release("moved", 1)) == 1
+    assert f"{folder}/value.cuh" in project.error(sealed, before=release("changed", 2))
