@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+import pickle
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,8 +20,11 @@ from torch import Tensor
 
 from opbuild import _torch
 from opbuild.deepcompile.errors import RankError
-from opbuild.errors import InputError
+from opbuild.deepcompile.sharding import side_channel
+from opbuild.errors import InputError, OpBuildError
 from opbuild.plugin.accelerator import Accelerator
+
+Value = TypeVar("Value")
 
 _WORDS = 3  # numbers in one exchange: every message has one size, whatever the ranks are doing
 _TEXT = 400
@@ -50,10 +54,7 @@ class Peers:
         self._control: Any = None
         if group is not None and self.world > 1 and self.backend != "fake":
             with self._waiting_for("shard()"):
-                store = _torch.store_of_group(group)
-                number = store.add(f"opbuild/models/{self.rank}", 1)
-                ours = dist.PrefixStore(f"opbuild/control/{number}", store)  # type: ignore[attr-defined]
-                self._control = dist.ProcessGroupGloo(ours, self.rank, self.world, timeout)
+                self._control = side_channel.connect(group, timeout)
 
     @contextlib.contextmanager
     def _waiting_for(self, what: str) -> Iterator[None]:
@@ -84,19 +85,55 @@ class Peers:
         return least[: len(least_of)]
 
     def _disagreement(self, ours: str) -> RankError:
-        text = torch.frombuffer(bytearray(ours.encode()[:_TEXT].ljust(_TEXT)), dtype=torch.uint8)
-        texts = [torch.empty_like(text) for _ in range(self.world)]
-        with self._waiting_for(ours):
-            self._control.allgather([texts], [text]).wait()
         first: dict[str, int] = {}
-        for rank, theirs in enumerate(texts):
-            first.setdefault(bytes(theirs.tolist()).decode(errors="replace").rstrip(), rank)
+        for rank, theirs in enumerate(self._all_bytes(ours, ours.encode()[:_TEXT].ljust(_TEXT))):
+            first.setdefault(theirs.decode(errors="replace").rstrip(), rank)
         lines = "".join(f"  Rank {rank} is at {what}\n" for what, rank in list(first.items())[:4])
         return RankError(
             f"The ranks disagree.\n{lines}"
             "  All must shard the same model with the same settings, and use the same parameters "
             "in the same order: control flow cannot depend on the rank or on its data."
         )
+
+    def _all_bytes(self, what: str, ours: bytes) -> list[bytes]:
+        buffers = [bytearray(ours) for _ in range(self.world + 1)]
+        sent, *received = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers)
+        with self._waiting_for(what):
+            self._control.allgather([received], [sent]).wait()
+        return [bytes(buffer) for buffer in buffers[1:]]
+
+    def exchange(self, what: str, value: Value) -> list[Value]:
+        """Every rank's value, which must be small and pickle."""
+        if self._control is None:
+            return [value]
+        ours = pickle.dumps(value)
+        (negated_longest,) = self.agree(what, least_of=[-len(ours)])
+        return [pickle.loads(data) for data in self._all_bytes(what, ours.ljust(-negated_longest))]
+
+    def together(self, what: str, action: Callable[[], Value], advice: str = "") -> list[Value]:
+        """Every rank's result of an action that has no collectives. If one fails, all raise.
+
+        `what` completes "Rank 1 could not ...".
+        """
+        outcome: Value | OpBuildError
+        try:
+            outcome = action()
+        except OpBuildError as error:
+            outcome = error
+        except Exception as error:
+            message = f"Rank {self.rank} could not {what}: {type(error).__name__}: {error}"
+            outcome = OpBuildError(f"{message}\n  {advice}" if advice else message)
+            outcome.__cause__ = error
+        outcomes = self.exchange(f"an attempt to {what}", outcome)
+        for candidate in (outcome, *outcomes):
+            if isinstance(candidate, OpBuildError):
+                raise candidate
+        return cast(list[Value], outcomes)
+
+    def on_first_rank(self, what: str, action: Callable[[], Value], advice: str = "") -> Value:
+        """Run an action once, and give every rank its result or its failure."""
+        results = self.together(what, lambda: None if self.rank else action(), advice)
+        return cast(Value, results[0])
 
     def broadcast(self, tensor: Tensor) -> None:
         """Give every rank the first one's values."""
