@@ -1,6 +1,6 @@
 """Sharded training by graph passes, within a memory budget.
 
-model = opbuild.deepcompile.shard(model, memory_budget="40GiB")
+model = opbuild.deepcompile.fully_shard(model, memory_budget="40GiB")
 optimizer = torch.optim.AdamW(model.parameters())
 """
 
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from opbuild.deepcompile.optim.clipping import clip_grad_norm_ as clip_grad_norm_
     from opbuild.deepcompile.planning.report import Plan as Plan
     from opbuild.deepcompile.planning.report import get_plan as get_plan
+    from opbuild.deepcompile.sharding.front import fully_shard as fully_shard
     from opbuild.deepcompile.sharding.front import no_sync as no_sync
     from opbuild.deepcompile.sharding.front import shard as shard
     from opbuild.deepcompile.sharding.state_dict import full_state_dict as full_state_dict
@@ -59,6 +60,7 @@ _NAMES = {
     "materialize_fake": "opbuild.deepcompile.helpers.host_values",
     "no_sync": "opbuild.deepcompile.sharding.front",
     "save_checkpoint": "opbuild.deepcompile.checkpoint.save_load",
+    "fully_shard": "opbuild.deepcompile.sharding.front",
     "shard": "opbuild.deepcompile.sharding.front",
 }
 

@@ -100,12 +100,11 @@ def deepcompile_backward_prologue(is_gradient_accumulation_boundary: bool) -> No
     _announced.boundary, _announced.task = is_gradient_accumulation_boundary, None
 
 
-def begin_backward(model: int, boundary: bool) -> bool:
-    """The prologue for one model, unless the user ran it. Returns the boundary in force."""
+def announce_backward(boundary: bool) -> bool:
+    """Run the hooks, unless the user ran the prologue. Returns the boundary in force."""
     task = _torch.current_graph_task_id()
     if _announced.boundary is not None and _announced.task in (None, task):
         boundary, _announced.task = _announced.boundary, task
     else:
         _run_hooks()
-    get_deepcompile_handle().start_backward(boundary, model)
     return boundary

@@ -34,6 +34,13 @@ inline std::vector<Tensor> reduce_scatter(const Model& model, const std::vector<
       .toTensorVector();
 }
 
+inline std::vector<Tensor> sum_over_replicas(const Model& model,
+                                             const std::vector<Tensor>& inputs) {
+  return call_collective("_c10d_functional::all_reduce_coalesced_",
+                         {inputs, std::string("sum"), model.replica_group})
+      .toTensorVector();
+}
+
 inline void wait(const Model& model, const Tensor& output) {
   if (!model.group.empty()) call_collective("_c10d_functional::wait_tensor", {output});
 }

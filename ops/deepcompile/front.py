@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,6 +18,8 @@ __all__ = ["Counters", "Handle", "load_handle"]
 _dc = torch.ops.dc
 _lock = threading.Lock()
 _loaded: list[Handle] = []
+# The thread that holds the lock, perhaps for a whole build, does not exist in a child.
+os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.Lock()))
 
 
 class Counters(NamedTuple):
@@ -47,20 +50,36 @@ class Handle:
         self._library = library  # the registrations last as long as this object
 
     def create_model(
-        self, group_name: str = "", world: int = 1, rank: int = 0, bucket_bytes: int = 1 << 27
+        self,
+        group_name: str = "",
+        world: int = 1,
+        rank: int = 0,
+        bucket_bytes: int = 1 << 27,
+        replica_group_name: str = "",
+        replicas: int = 1,
     ) -> int:
         """Start a set of parameters that share a process group and reduce buckets."""
-        return int(_dc.create_model(group_name, world, rank, bucket_bytes))
+        return int(
+            _dc.create_model(group_name, world, rank, bucket_bytes, replica_group_name, replicas)
+        )
 
     def destroy_model(self, model: int) -> None:
         """Forget a model and free all that is held for it."""
         _dc.destroy_model(model)
 
     def register_param(
-        self, model: int, shard: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
+        self,
+        model: int,
+        shard: Tensor,
+        shape: Sequence[int],
+        dtype: torch.dtype | None = None,
+        by_rows: bool = False,
     ) -> None:
-        """Declare `shard` this rank's flat, padded part of a weight that is gathered as `dtype`."""
-        _dc.register_param(model, shard, list(shape), dtype or shard.dtype)
+        """Declare `shard` this rank's flat, padded part of a weight that is gathered as `dtype`.
+
+        With `by_rows`, parts end where a row does, and every rank holds a scalar.
+        """
+        _dc.register_param(model, shard, list(shape), dtype or shard.dtype, by_rows)
 
     def set_persistent(self, shards: Tensor | Sequence[Tensor], persistent: bool = True) -> None:
         """Keep these weights gathered after `release_param`, or stop and drop them."""
@@ -77,6 +96,10 @@ class Handle:
     def set_prefetch(self, model: int, enabled: bool) -> None:
         """Say whether `prefetch_params_fused(early=True)` starts a gather."""
         _dc.set_prefetch(model, enabled)
+
+    def prefetch_after(self, trigger: Tensor, shards: Sequence[Tensor]) -> None:
+        """Once in this pass, prefetch these when the bucket that starts with `trigger` is due."""
+        _dc.prefetch_after(trigger, list(shards))
 
     def set_offload(self, count: int, model: int | None = None) -> None:
         """In this thread, move only the tensors whose index is below `count`; bill `model`."""

@@ -24,9 +24,11 @@ inline void start_gather(const std::vector<Param*>& params) {
       inputs.push_back(param->shard.detach().to(param->dtype, false, /*copy=*/alone));
     std::vector<Tensor> outputs = alone ? inputs : all_gather(model, inputs);
     model.counters->gathers += 1;
+    auto companions = std::make_shared<std::vector<Param*>>(group);
     for (size_t i = 0; i < group.size(); ++i) {
       Param& param = *group[i];
       param.sent = inputs[i];
+      param.companions = companions;
       param.gathered = outputs[i];
       param.gathered_version = param.shard._version();
       param.gathered_from = param.shard.const_data_ptr();
@@ -35,11 +37,19 @@ inline void start_gather(const std::vector<Param*>& params) {
   }
 }
 
+// A back end holds every buffer of a collective until the last has been waited for. So all are
+// waited for at once, or a weight that was released would live on for its bucket's sake.
 inline void finish_gather(Param& param) {
   if (!param.sent.defined()) return;
-  Tensor sent = std::move(param.sent), output = std::move(param.gathered);
-  wait(*param.model, output);  // if it throws, the parameter is left without a weight
-  param.gathered = std::move(output);
+  const std::vector<Param*> members = *param.companions;
+  std::vector<Tensor> inputs, outputs;
+  for (Param* member : members) {
+    inputs.push_back(std::move(member->sent));
+    outputs.push_back(std::move(member->gathered));
+  }
+  for (const Tensor& output : outputs)
+    wait(*param.model, output);  // if it throws, none has a weight
+  for (size_t i = 0; i < members.size(); ++i) members[i]->gathered = std::move(outputs[i]);
 }
 
 inline void drop_gathered(Param& param) {

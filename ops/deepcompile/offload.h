@@ -48,6 +48,17 @@ inline Tensor host_buffer(const Tensor& like) {
   return at::empty({like.numel()}, at::TensorOptions(like.scalar_type()).pinned_memory(true));
 }
 
+// The table's value for a device, which is made outside the lock.
+template <typename Value, typename Make>
+Value once_for(at::Device device, std::unordered_map<at::Device, Value>& table, Make make) {
+  std::unique_lock lock(table_mutex());
+  if (auto found = table.find(device); found != table.end()) return found->second;
+  lock.unlock();
+  Value made = make();
+  std::lock_guard again(table_mutex());
+  return table.emplace(device, made).first->second;
+}
+
 // A copy beside the compute stream. Its device buffer belongs to the compute stream, and must be
 // held until `finish` has made that stream wait.
 class Transfer {
@@ -79,12 +90,9 @@ class Transfer {
 
  private:
   c10::Stream side_stream(const c10::impl::VirtualGuardImpl& backend, Direction direction) {
-    static std::mutex mutex;
     static std::unordered_map<at::Device, c10::Stream> streams[2];
-    std::lock_guard lock(mutex);
-    auto& known = streams[direction];
-    if (!known.count(device_)) known.emplace(device_, backend.getStreamFromGlobalPool(device_));
-    return known.at(device_);
+    return once_for(device_, streams[direction],
+                    [&] { return backend.getStreamFromGlobalPool(device_); });
   }
 
   at::Device device_ = at::kCPU;
@@ -115,12 +123,10 @@ inline thread_local OffloadSetting offload_setting;
 inline void delete_ticket(void* context) { delete static_cast<std::shared_ptr<Parcel>*>(context); }
 
 inline Tensor make_ticket(std::shared_ptr<Parcel> parcel, const Tensor& like) {
-  static std::mutex mutex;
+  // Something valid for every ticket to point at.
   static auto& elements = *new std::unordered_map<at::Device, Tensor>;
-  std::unique_lock lock(mutex);
-  Tensor& element = elements[like.device()];  // something valid for every ticket to point at
-  if (!element.defined()) element = at::empty({16}, like.options().dtype(at::kByte));
-  lock.unlock();
+  Tensor element = once_for(like.device(), elements,
+                            [&] { return at::empty({16}, like.options().dtype(at::kByte)); });
   const std::vector<int64_t> strides(like.dim(), 0);
   return at::for_blob(element.data_ptr(), like.sizes())
       .strides(at::IntArrayRef(strides))

@@ -9,21 +9,43 @@
 
 namespace opbuild::dc {
 
-inline void finish_reductions(Model& model) {
-  const double share = 1.0 / static_cast<double>(model.world);
-  std::vector<Reduction> reductions = std::exchange(model.reducing, {});
-  // All waits come first: on gloo, each wait writes every output of its collective again.
+// All waits come first: on gloo, each wait writes every output of its collective again.
+inline std::vector<Reduction> arrived(const Model& model, std::vector<Reduction>& pending) {
+  std::vector<Reduction> reductions = std::exchange(pending, {});
   for (Reduction& reduction : reductions) wait(model, reduction.received);
-  for (Reduction& reduction : reductions) {
+  return reductions;
+}
+
+inline void accumulate(const Model& model, const std::vector<Reduction>& reductions) {
+  const int64_t ranks = model.world * model.replicas;
+  const double share = 1.0 / static_cast<double>(ranks);
+  for (const Reduction& reduction : reductions) {
     Tensor& grad = reduction.param->shard.mutable_grad();
     if (grad.defined()) grad.add_(reduction.received, share);
-    else grad = model.world == 1 ? reduction.received : reduction.received.mul_(share);
+    else grad = ranks == 1 ? reduction.received : reduction.received.mul_(share);
+  }
+}
+
+// Moves each bucket in flight on by one stage. With replicas there are two, so that the slower
+// link between hosts has a whole bucket's compute to hide behind.
+inline void advance_reductions(Model& model) {
+  std::vector<Reduction> reduced = arrived(model, model.reducing);
+  if (model.replicas == 1) return accumulate(model, reduced);
+  accumulate(model, arrived(model, model.averaging));
+  for (auto first = reduced.begin(); first != reduced.end();) {
+    const at::ScalarType dtype = first->param->shard_dtype;
+    std::vector<Tensor> shards;
+    for (; first != reduced.end() && first->param->shard_dtype == dtype; ++first) {
+      shards.push_back(first->received);
+      model.averaging.push_back({first->param, Tensor(), first->received});
+    }
+    sum_over_replicas(model, shards);
   }
 }
 
 inline void start_reductions(Model& model) {
   if (model.bucket.empty()) return;
-  finish_reductions(model);
+  advance_reductions(model);
   for (const auto& group : split_by(std::exchange(model.bucket, {}), &Param::shard_dtype)) {
     std::vector<Tensor> inputs;
     for (Param* param : group) {
@@ -56,7 +78,9 @@ inline void stage(Param& param, const Tensor& grad) {
     param.staged = at::empty({padded}, param.shard.options());
     if (padded > param.numel) param.staged.narrow(0, param.numel, padded - param.numel).zero_();
   }
-  Tensor whole = param.staged.narrow(0, 0, param.numel).view(param.shape);
+  // Each rank is sent the whole gradient of a scalar that all hold.
+  Tensor whole =
+      param.replicated ? param.staged : param.staged.narrow(0, 0, param.numel).view(param.shape);
   first ? whole.copy_(grad) : whole.add_(grad);
 }
 
@@ -66,7 +90,7 @@ inline void settle(Model& model, bool boundary) {
   for (auto& param : model.params)
     if (param->staged.defined() && (boundary || !param->deferred)) enqueue(*param);
   start_reductions(model);
-  finish_reductions(model);
+  while (!model.reducing.empty() || !model.averaging.empty()) advance_reductions(model);
   for (auto& param : model.params) {
     if (!param->staged.defined()) continue;
     // zero_grad() knows nothing of `staged`. It shows in what it does to this tensor.

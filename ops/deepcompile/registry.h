@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <pthread.h>
 
 #include <map>
 #include <memory>
@@ -41,12 +42,14 @@ struct Param {
   int64_t numel, shard_numel;
   at::ScalarType dtype, shard_dtype;  // of the gathered weight; of the shard and its gradient
   at::Device device = at::kCPU;
+  bool replicated = false;  // a scalar that every rank holds
   bool persistent = false;  // release keeps the gathered weight
   bool deferred = false;    // the gradient is reduced only at an accumulation boundary
   bool muted = false;       // this backward pass does not want the gradient
 
   Tensor gathered;  // flat and padded
   Tensor sent;      // the input of a gather that nobody has waited for yet
+  std::shared_ptr<std::vector<Param*>> companions;  // all that this gather carries
   int64_t gathered_version = 0;
   const void* gathered_from = nullptr;
 
@@ -64,12 +67,26 @@ struct Reduction {
 struct Model {
   std::string group;  // empty: there is no process group
   int64_t world, rank, bucket_bytes;
+  std::string replica_group;  // the ranks that hold the same shards; empty if there are none
+  int64_t replicas;
   std::vector<std::unique_ptr<Param>> params;
   bool boundary = true, prefetch = true;
   std::vector<Param*> bucket;
-  std::vector<Reduction> reducing;
+  std::vector<Reduction> reducing;   // among the ranks that share a parameter
+  std::vector<Reduction> averaging;  // then among the replicas
+  Param* trigger = nullptr;          // once its gather is due, that of `upcoming` starts
+  std::vector<Param*> upcoming;
   std::shared_ptr<Counters> counters = std::make_shared<Counters>();
 };
+
+// Guards every table. It is held across a fork, or a data loader's worker could inherit it locked.
+// So nothing under it may wait for another lock, or for the interpreter.
+inline std::mutex& table_mutex() {
+  static std::mutex mutex;
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+  return mutex;
+}
 
 class Registry {
  public:
@@ -79,20 +96,20 @@ class Registry {
   }
 
   int64_t add(std::shared_ptr<Model> model) {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(table_mutex());
     models_[next_id_] = std::move(model);
     return next_id_++;
   }
 
   void add(Model& model, std::unique_ptr<Param> param) {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(table_mutex());
     by_storage_[storage_of(param->shard)] = param.get();
     model.params.push_back(std::move(param));
   }
 
   // The caller drops the model outside the lock: freeing a tensor can run Python code.
   std::shared_ptr<Model> remove(int64_t id) {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(table_mutex());
     auto entry = models_.extract(id);
     reindex();
     return entry ? std::move(entry.mapped()) : nullptr;
@@ -102,7 +119,7 @@ class Registry {
   std::vector<std::shared_ptr<Model>> models(std::optional<int64_t> id) {
     std::vector<std::shared_ptr<Model>> found;
     {
-      std::lock_guard lock(mutex_);
+      std::lock_guard lock(table_mutex());
       for (auto& [key, model] : models_)
         if (!id || key == *id) found.push_back(model);
     }
@@ -114,7 +131,7 @@ class Registry {
 
   // By storage, because autograd and the compiler may hand over an alias of the shard.
   Param* find(const Tensor& shard) {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(table_mutex());
     for (int attempt = 0; attempt < 2; ++attempt) {
       auto found = by_storage_.find(storage_of(shard));
       if (found != by_storage_.end() && storage_of(found->second->shard) == found->first)
@@ -146,7 +163,6 @@ class Registry {
       for (auto& param : model->params) by_storage_[storage_of(param->shard)] = param.get();
   }
 
-  std::mutex mutex_;
   int64_t next_id_ = 0;
   std::map<int64_t, std::shared_ptr<Model>> models_;  // ordered: every rank visits them alike
   std::unordered_map<const void*, Param*> by_storage_;

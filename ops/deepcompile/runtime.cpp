@@ -25,7 +25,12 @@ Tensor prefetch_params_fused(at::TensorList shards, bool early, const After&) {
   DC_CHECK(!shards.empty(), "prefetch_params_fused needs at least one shard.");
   std::vector<Param*> params;
   for (const Tensor& shard : shards) params.push_back(&registry().param(shard));
-  if (!early || params.front()->model->prefetch) start_gather(params);
+  Model& model = *params.front()->model;
+  if (!early || model.prefetch) start_gather(params);
+  if (!early && model.prefetch && model.trigger == params.front()) {
+    model.trigger = nullptr;
+    start_gather(model.upcoming);
+  }
   return token(shards.front());
 }
 
@@ -64,20 +69,34 @@ Tensor reduce_grad(const Tensor& grad, const Tensor& shard, bool last, const Aft
 
 // The handle
 
-int64_t create_model(std::string group, int64_t world, int64_t rank, int64_t bucket_bytes) {
+int64_t create_model(std::string group, int64_t world, int64_t rank, int64_t bucket_bytes,
+                     std::string replica_group, int64_t replicas) {
   DC_CHECK(0 <= rank && rank < world && (world == 1 || !group.empty()), "Rank ", rank, " of ",
            world, " in group '", group, "' makes no sense.");
-  return registry().add(std::make_shared<Model>(Model{group, world, rank, bucket_bytes}));
+  DC_CHECK(replicas == 1 || (replicas > 1 && !group.empty() && !replica_group.empty()), replicas,
+           " replicas in group '", replica_group, "' make no sense.");
+  return registry().add(
+      std::make_shared<Model>(Model{group, world, rank, bucket_bytes, replica_group, replicas}));
 }
 
-void register_param(int64_t id, const Tensor& shard, at::IntArrayRef shape, at::ScalarType dtype) {
+void register_param(int64_t id, const Tensor& shard, at::IntArrayRef shape, at::ScalarType dtype,
+                    bool by_rows) {
   Model& model = registry().model(id);
   const int64_t numel = c10::multiply_integers(shape);
-  const int64_t each = std::max<int64_t>(1, (numel + model.world - 1) / model.world);
+  const int64_t rows = by_rows && numel && !shape.empty() ? shape.front() : numel;
+  const int64_t each = numel ? (rows + model.world - 1) / model.world * (numel / rows) : 1;
   DC_CHECK(shard.dim() == 1 && shard.numel() == each && shard.is_contiguous(), "A shard of ", shape,
            " over ", model.world, " ranks is flat with ", each, " elements, not ", shard.sizes());
   Param param{&model, shard, shape.vec(), numel, each, dtype, shard.scalar_type(), shard.device()};
+  param.replicated = by_rows && shape.empty();
   registry().add(model, std::make_unique<Param>(std::move(param)));
+}
+
+void prefetch_after(const Tensor& trigger, at::TensorList shards) {
+  Param& param = registry().param(trigger);
+  param.model->trigger = &param;
+  param.model->upcoming.clear();
+  for (const Tensor& shard : shards) param.model->upcoming.push_back(&registry().param(shard));
 }
 
 void set_persistent(at::TensorList shards, bool persistent) {
@@ -105,9 +124,11 @@ void drop_weights(Which id) {
 }
 
 void end_forward(Which id) {
-  for (auto& model : registry().models(id))
+  for (auto& model : registry().models(id)) {
+    model->trigger = nullptr;
     for (auto& param : model->params)
       if (!param->persistent) drop_gathered(*param);
+  }
 }
 
 bool start_forward(Which id) {
@@ -142,8 +163,8 @@ void flush_grads(int64_t id, bool boundary) {
 void reset(Which id) {
   drop_weights(id);
   for (auto& model : registry().models(id)) {
-    for (Reduction& reduction : std::exchange(model->reducing, {}))
-      wait(*model, reduction.received);
+    arrived(*model, model->reducing);
+    arrived(*model, model->averaging);
     model->bucket.clear();
     model->boundary = true;
     for (auto& param : model->params) {
@@ -221,6 +242,7 @@ TORCH_LIBRARY_FRAGMENT(dc, m) {
   m.def("set_deferred", set_flag<&Param::deferred>);
   m.def("set_muted", set_flag<&Param::muted>);
   m.def("set_prefetch", set_prefetch);
+  m.def("prefetch_after", prefetch_after);
   m.def("set_offload", set_offload);
   m.def("start_forward", start_forward);
   m.def("end_forward", end_forward);

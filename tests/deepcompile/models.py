@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DeviceMesh, DTensor
 from torch.utils.checkpoint import checkpoint
 
 from opbuild import deepcompile as dc
@@ -92,16 +93,23 @@ def rank_and_world(group):
     return (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
 
 
+def mesh_of(group, device_type="cpu"):
+    return DeviceMesh.from_group(group or dist.group.WORLD, device_type)
+
+
 def pair(model, group=None, backend="eager", **options):
-    """A sharded model, and an unsharded copy of it on the same device."""
+    """A sharded model, and an unsharded copy of it on the same device. A `mesh` gives DTensors."""
     plain = copy.deepcopy(model)
-    sharded = dc.shard(model, group=group, backend=backend, **options)
+    if "mesh" in options:
+        sharded = dc.fully_shard(model, backend=backend, **options)
+    else:
+        sharded = dc.shard(model, group=group, backend=backend, **options)
     return sharded, plain.to(next(sharded.parameters()).device)
 
 
-def tightest_pair(model, group=None, backend="eager", batch=None):
+def tightest_pair(model, group=None, backend="eager", batch=None, **options):
     """A pair whose budget is the least for the batch, with whatever else is on the device now."""
-    sharded, plain = pair(model, group, backend, memory_budget=1)
+    sharded, plain = pair(model, group, backend, memory_budget=1, **options)
     with pytest.raises(dc.BudgetError) as caught:
         sharded(tokens(0) if batch is None else batch)
     planner = sharded._deepcompile_engine.planner
@@ -132,7 +140,10 @@ def part_of(whole, group):
 def assert_same_gradients(sharded, plain, group, atol=1e-5):
     for (name, ours), theirs in zip(sharded.named_parameters(), plain.parameters(), strict=True):
         assert (ours.grad is None) == (theirs.grad is None), name
-        if theirs.grad is not None:
+        if isinstance(ours.grad, DTensor):
+            error = (ours.grad.full_tensor() - theirs.grad).abs().max()
+            assert error <= atol, f"{name} is off by {error}"
+        elif theirs.grad is not None:
             error = (ours.grad - part_of(theirs.grad, group)).abs().max()
             assert error <= atol, f"{name} is off by {error}"
 

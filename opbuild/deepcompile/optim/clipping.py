@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from opbuild import _torch
+from opbuild.deepcompile.sharding.params import local
 from opbuild.deepcompile.sharding.registry import engine_of
 from opbuild.errors import InputError
 
@@ -25,12 +26,15 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
         )
     engine.finish_gradients("clip_grad_norm_()")
     with torch.no_grad(), _torch.DisableTorchFunctionSubclass():
-        grads = [param.shard.grad for param in engine.params if param.shard.grad is not None]
-        local = torch.zeros((), device=engine.settings.device)
+        grads = {p: local(p.parameter.grad) for p in engine.params if p.parameter.grad is not None}
+        # What several ranks hold is counted by the first of them.
+        first = not engine.split.rank
+        counted = [g for p, g in grads.items() if g.numel() and (first or not p.is_replicated)]
+        ours = torch.zeros((), device=engine.settings.device)
+        if counted and not engine.split.replica:
+            norms = _torch.foreach_norm(counted, float(norm_type))
+            ours = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
+        total = engine.peers.norm(ours.float(), float(norm_type))
         if grads:
-            norms = _torch.foreach_norm(grads, float(norm_type))
-            local = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
-        total = engine.peers.norm(local.float(), float(norm_type))
-        if grads:
-            _torch.foreach_mul_(grads, (max_norm / (total + 1e-6)).clamp(max=1.0))
+            _torch.foreach_mul_(list(grads.values()), (max_norm / (total + 1e-6)).clamp(max=1.0))
     return total

@@ -7,8 +7,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from opbuild.deepcompile.sharding.params import Param, local, with_local
 
 _ADAM_SLOTS = 2
 _OFFLOADED = "_deepcompile_offloaded"
@@ -27,9 +30,9 @@ def elementwise_keys(optimizer: Optimizer, shard: Tensor) -> list[str]:
 
 class OptimizerStates:
     def __init__(
-        self, shards: list[Tensor], allocate: Callable[[Tensor], Tensor], replan: Callable[[], None]
+        self, params: list[Param], allocate: Callable[[Tensor], Tensor], replan: Callable[[], None]
     ) -> None:
-        self._shards, self._allocate, self._replan = shards, allocate, replan
+        self._params, self._allocate, self._replan = params, allocate, replan
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._seen: dict[int, int] = {}
         self.resident_bytes = 0
@@ -37,37 +40,49 @@ class OptimizerStates:
 
     def expected_bytes(self, index: int) -> int:
         """Adam's, until an optimizer has stepped this parameter."""
-        return self._seen.get(index, _ADAM_SLOTS * self._shards[index].nbytes)
+        return self._seen.get(index, _ADAM_SLOTS * self._params[index].shard.nbytes)
 
     def host_buffer(self, like: Tensor) -> Tensor:
-        buffer = self._allocate(like)
+        """Room off the device for an entry, in the entry's own form."""
+        buffer = with_local(like, self._allocate(local(like)))
         vars(buffer)[_OFFLOADED] = True
         return buffer
+
+    def blank(self, index: int, dtype: torch.dtype, offloaded: bool) -> Tensor:
+        """An element-wise entry of zeros."""
+        param = self._params[index]
+        entry = param.wrap(torch.zeros_like(param.shard, dtype=dtype))
+        if offloaded:
+            local(entry := self.host_buffer(entry)).zero_()
+        return entry
 
     def entries(
         self, indices: Iterable[int], *only: Optimizer
     ) -> Iterator[tuple[int, dict[str, Any], str]]:
         for index, optimizer in itertools.product(indices, only or self._optimizers):
-            for key in elementwise_keys(optimizer, self._shards[index]):
-                yield index, optimizer.state[self._shards[index]], key
+            for key in elementwise_keys(optimizer, self._params[index].parameter):
+                yield index, optimizer.state[self._params[index].parameter], key
 
     def offload_first(self, count: int) -> None:
         """Move out the state of the first parameters. Others come back at their next step."""
         for _, state, key in self.entries(range(count)):
             if not is_offloaded(value := state[key]):
-                state[key] = self.host_buffer(value).copy_(value)
-                self.resident_bytes -= value.nbytes
-                self.moved_bytes += value.nbytes
+                state[key] = self.host_buffer(value)
+                local(state[key]).copy_(local(value))
+                self.resident_bytes -= local(value).nbytes
+                self.moved_bytes += local(value).nbytes
 
     def observe(self, optimizer: Optimizer, stepped: list[int]) -> None:
         """Count the state as an optimizer has left it, and plan again if it is not as expected."""
         self._optimizers.add(optimizer)
         before, self.resident_bytes = dict(self._seen), 0
         known = {*stepped, *before}
-        for index in range(len(self._shards)):
+        for index in range(len(self._params)):
             values = [state[key] for _, state, key in self.entries([index])]
-            self.resident_bytes += sum(value.nbytes for value in values if not is_offloaded(value))
+            self.resident_bytes += sum(
+                local(value).nbytes for value in values if not is_offloaded(value)
+            )
             if values or index in known:
-                self._seen[index] = sum(value.nbytes for value in values)
+                self._seen[index] = sum(local(value).nbytes for value in values)
         if self._seen != before:
             self._replan()

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from opbuild.deepcompile.optim.state import is_offloaded
 from opbuild.deepcompile.planning.timeline import step_chunks
 from opbuild.deepcompile.sharding.engine import Engine
+from opbuild.deepcompile.sharding.params import local, with_local
 from opbuild.deepcompile.sharding.registry import (
     SUPERSEDED,
     find_engine,
@@ -44,9 +45,8 @@ _ELEMENTWISE: tuple[type[Optimizer], ...] = (
     optim.Rprop,
 )
 # By name, to catch other libraries' versions too. Each uses a whole tensor's shape or norm.
-_NOT_ELEMENTWISE = re.compile(
-    r"(lbfgs|adafactor|muon|sparseadam|lamb|lars|shampoo|soap|novograd)(optimizer)?$", re.I
-)
+_NOT_ELEMENTWISE = re.compile(r"(?i)(adafactor|muon|lamb|lars|shampoo|soap|novograd)(optimizer)?$")
+_NEVER_SHARDED = re.compile(r"(?i)(lbfgs|sparseadam)(optimizer)?$")
 _HIDDEN = "_deepcompile_hidden_params"
 
 
@@ -74,7 +74,7 @@ def _adopt(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         _check_made_in_time(optimizer)
         if not shards_by_engine(optimizer):
             return
-        _check_elementwise(optimizer)
+        _check_kind(optimizer)
         optimizer.register_step_pre_hook(_before_step)
         after.move_to_end(optimizer.register_step_post_hook(_after_step).id, last=False)
     before.move_to_end(next(key for key, hook in before.items() if hook is _before_step))
@@ -83,7 +83,7 @@ def _adopt(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _check_made_in_time(optimizer: Optimizer) -> None:
     for param in _params(optimizer):
         if SUPERSEDED in vars(param):
-            problem = "the meta parameters that shard() has replaced"
+            problem = "parameters that sharding has replaced"
         elif is_shard(param) and any(
             isinstance(value, Tensor)
             and value.dim()
@@ -95,7 +95,8 @@ def _check_made_in_time(optimizer: Optimizer) -> None:
             continue
         raise InputError(
             f"This {type(optimizer).__name__} holds {problem}.\n"
-            "  Create the optimizer after shard(), and resume it with load_checkpoint()."
+            "  Create the optimizer after shard() or fully_shard(). "
+            "Resume it with load_checkpoint()."
         )
 
 
@@ -109,12 +110,20 @@ def _check_all_sharded(engine: Engine) -> None:
             )
 
 
-def _check_elementwise(optimizer: Optimizer) -> None:
-    if any(_NOT_ELEMENTWISE.search(base.__name__) for base in type(optimizer).__mro__):
-        raise UnsupportedError(
-            f"{type(optimizer).__name__} is not element-wise: it needs whole tensors, and a rank "
-            "holds flat parts of them.\n  Use an optimizer such as AdamW or SGD."
-        )
+def _check_kind(optimizer: Optimizer) -> None:
+    names = [base.__name__ for base in type(optimizer).__mro__]
+    if any(map(_NEVER_SHARDED.search, names)):
+        why, instead = "it needs the whole model at once, or sparse gradients", ""
+    elif any(map(_NOT_ELEMENTWISE.search, names)) and any(
+        engine.split.mesh is None for engine in shards_by_engine(optimizer)
+    ):
+        why = "it needs whole tensors, and a rank holds flat parts of them"
+        instead = "fully_shard(), whose parameters keep their shapes, or "
+    else:
+        return
+    raise UnsupportedError(
+        f"{names[0]} is not element-wise: {why}.\n  Use {instead}an optimizer such as AdamW or SGD."
+    )
 
 
 def can_step_in_chunks(optimizer: Optimizer) -> bool:
@@ -143,7 +152,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
                 f"memory_budget needs optimizer state offloaded, which {type(optimizer).__name__} "
                 "does not allow.\n  Raise the budget, or use one of torch.optim's own optimizers."
             )
-    elif budgeted:
+    elif budgeted and not _fits_whole(optimizer, budgeted):
         for engine, indices in budgeted.items():
             _ChunkedStep(optimizer, engine).run(indices)
         if rest := [p for p in _params(optimizer) if find_engine(p) not in budgeted]:
@@ -157,8 +166,17 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     _restore(optimizer, vars(optimizer).pop(_HIDDEN, ()))
     for engine, indices in shards_by_engine(optimizer).items():
-        stepped = [index for index in indices if engine.params[index].shard.grad is not None]
+        stepped = [index for index in indices if engine.params[index].parameter.grad is not None]
         engine.states.observe(optimizer, stepped)
+
+
+def _fits_whole(optimizer: Optimizer, engines: Mapping[Engine, list[int]]) -> bool:
+    """A fused step has no temporaries, so only offloaded state would call for chunks."""
+    return all(group.get("fused") for group in optimizer.param_groups) and not any(
+        engine.choice.offloaded_states
+        or any(is_offloaded(state[key]) for _, state, key in engine.states.entries(ours, optimizer))
+        for engine, ours in engines.items()
+    )
 
 
 def _narrow(optimizer: Optimizer, shards: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -189,14 +207,14 @@ class _ChunkedStep:
 
     def __init__(self, optimizer: Optimizer, engine: Engine) -> None:
         self.optimizer, self.engine = optimizer, engine
-        self.accelerator = engine.settings.accelerator
+        self.accelerator, self.device = engine.settings.accelerator, engine.settings.device
         self.compute = self.accelerator.current_stream()
-        self.inbound, self.outbound = _streams(self.accelerator, engine.settings.device)
+        self.inbound, self.outbound = _streams(self.accelerator, self.device)
         self.homes: dict[tuple[int, str], Tensor] = {}
 
     def run(self, indices: Sequence[int]) -> None:
         params, work = self.engine.params, self.engine.planner.work
-        due = {index for index in indices if params[index].shard.grad is not None}
+        due = {index for index in indices if params[index].parameter.grad is not None}
         planned = step_chunks(work.params, work.bucket_bytes // work.world)
         planned.append(sorted(due.difference(*planned)))  # frozen since their backward pass
         chunks = [chunk for whole in planned if (chunk := [i for i in whole if i in due])]
@@ -207,7 +225,7 @@ class _ChunkedStep:
             for chunk, following in zip(chunks, [*chunks[1:], []], strict=False):
                 self.compute.wait_stream(self.inbound)
                 self._fetch(following)
-                _step_only(self.optimizer, [params[index].shard for index in chunk])
+                _step_only(self.optimizer, [params[index].parameter for index in chunk])
                 if leaving:
                     self.compute.wait_stream(self.outbound)
                 leaving = self._send(chunk)
@@ -221,17 +239,16 @@ class _ChunkedStep:
             stream.wait_stream(self.compute)
             with self.accelerator.stream(stream):
                 for target, source in pairs:
-                    target.copy_(source, non_blocking=True)
-                    self.engine.states.moved_bytes += source.nbytes
+                    local(target).copy_(local(source), non_blocking=True)
+                    self.engine.states.moved_bytes += local(source).nbytes
 
     def _fetch(self, chunk: Sequence[int]) -> None:
         pairs = []
         for index, state, key in self.engine.states.entries(chunk, self.optimizer):
             if is_offloaded(home := state[key]):
                 self.homes[index, key] = home
-                state[key] = torch.empty(
-                    home.shape, dtype=home.dtype, device=self.engine.settings.device
-                )
+                room = torch.empty(local(home).numel(), dtype=home.dtype, device=self.device)
+                state[key] = with_local(home, room)
                 pairs.append((state[key], home))
         self._copy(self.inbound, pairs)
 

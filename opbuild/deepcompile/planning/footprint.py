@@ -35,10 +35,9 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Gather:
-    """The rows at which a weight may be prefetched, must be requested, is awaited and is freed."""
+    """The rows at which a weight must be requested, has arrived with its bucket and is freed."""
 
     slot: int
-    early: int
     due: int
     ready: int
     end: int
@@ -117,7 +116,7 @@ class _Measurer:
             s.node: Storage(s.node, s.value, offset + s.start, offset + s.end)
             for s in find_storages(graph, fused_nodes(graph) if self.fuses else ())
         }
-        requests: dict[Node, list[int]] = {}
+        requests: dict[Node, int] = {}
         order = []
         for node in calls(graph, PREFETCH, REDUCE):
             if op_name(node) == REDUCE:
@@ -125,15 +124,16 @@ class _Measurer:
                 footprint.gradients.append(Gradient(slot, row[node], bool(node.args[2])))
                 order.append(("reduce" if node.args[2] else "stage", [slot]))
                 continue
-            for shard in shards_of(node):
-                requests.setdefault(shard, []).append(row[node])
+            requests.update(dict.fromkeys(shards_of(node), row[node]))  # the early one comes first
             slots = [self.slots[shard.name] for shard in shards_of(node)]
             order.append(("prefetch" if node.args[1] else "gather", slots))
         footprint.orders.append(order)
+        ready: dict[int, int] = {}
         for node in calls(graph, "dc::allgather_param"):
             shard, end = argument(node, 0), storages.pop(node).end
-            early, due = requests[shard][0], requests[shard][-1]
-            footprint.gathers.append(Gather(self.slots[shard.name], early, due, row[node] + 1, end))
+            due = requests[shard]
+            ready.setdefault(due, row[node] + 1)
+            footprint.gathers.append(Gather(self.slots[shard.name], due, ready[due], end))
         return storages, row
 
 

@@ -35,11 +35,15 @@ def choice_at(level: int, params: int) -> Choice:
 
     return Choice(
         offloaded_states=min(params, max(0, -level)),
-        offloaded_activations=max(0, -level - params),
+        offloaded_activations=activations_offloaded_at(level, params),
         prefetch=level >= 1,
         kept=last(level - 1),
         deferred=last(level - 1 - params),
     )
+
+
+def activations_offloaded_at(level: int, params: int) -> int:
+    return max(0, -level - params)
 
 
 def _needs(work: Workload, level: int) -> int:
@@ -51,7 +55,7 @@ def _needs(work: Workload, level: int) -> int:
 
 
 def bottom(work: Workload) -> int:
-    return -len(work.params) - sum(len(run.footprint.offloadable) for run in work.runs)
+    return -len(work.params) - sum(len(run.offloadable) for run in work.runs)
 
 
 def least_budget(work: Workload) -> int:

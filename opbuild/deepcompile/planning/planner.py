@@ -37,6 +37,7 @@ class Planner:
         self._eager: set[int] = set()
         self._training = self._exploring = self._warned = False
         self._saved: tuple[Workload, Choice, int] | None = None
+        self._recomputed: dict[tuple[int, ...], Run] = {}
         self._evaluated: list[tuple[Run, int]] = []
 
     def start(self, training: bool) -> None:
@@ -44,9 +45,13 @@ class Planner:
         self._training, self._exploring = training, False
         self.proposal = Proposal(self._settled)
 
-    def offloadable_before(self) -> int:
-        """How many activations earlier graphs of this pass could offload."""
-        return sum(len(run.footprint.offloadable) for run in self._runs[:-1])
+    def to_offload(self) -> int:
+        """How many of its activations the graph that was entered last sends to the host."""
+        total = ladder.activations_offloaded_at(self.proposal.level, len(self.work.params))
+        return min(
+            total - sum(len(run.offloadable) for run in self._runs[:-1]),
+            len(self._runs[-1].offloadable),
+        )
 
     def enter(self, run: Run) -> None:
         position = len(self._runs)
@@ -60,6 +65,23 @@ class Planner:
         else:
             self._explore()
 
+    def recompute(self, run: Run) -> None:
+        """A forward graph runs in the backward pass, so its first call has saved nothing."""
+        self._recomputed[run.params] = run
+
+    def finish_backward(self) -> None:
+        seen, self._recomputed = self._recomputed, {}
+        runs = tuple(
+            replace(run, again=again)
+            if (again := seen.get(run.params)) and not (run.again and run.again.covers(again))
+            else run
+            for run in self.work.runs
+        )
+        if runs != self.work.runs:
+            self.work = replace(self.work, runs=runs)
+            self._settled = self._solve(self.work).level
+            self.proposal = Proposal(self._settled)
+
     def read_eagerly(self, index: int) -> None:
         self._eager.add(index)
         if self._training and index not in self.work.eager:
@@ -72,13 +94,19 @@ class Planner:
         new = self._exploring or not self.known
         work = self._as_run() if new else self.work
         # What eager code saves for the backward pass is in no graph, so it has to be measured.
-        other = unaccounted() if work.eager else 0
+        other = unaccounted() if work.eager or len(work.runs) > 1 else 0
         if other:
             if self._saved is None or self._saved[:2] != (work, choice):
                 self._saved = (work, choice, _saved_bytes(work, choice))
             other = _rounded(other - self._saved[2])
         if new:
             self._record(replace(work, other=max(work.other, other)))
+            if (
+                self.strict
+                and not self.proposal.least
+                and any(map(self._hides_backward, work.runs))
+            ):
+                self.proposal = Proposal(ladder.FRUGAL)
         else:
             self.update(other=other)
 
@@ -119,6 +147,11 @@ class Planner:
         alone = len(self._runs) == 1 and not self._eager and not self.work.eager
         return alone and run.footprint.ends_call and len(run.params) == len(self.work.params)
 
+    def _hides_backward(self, run: Run) -> bool:
+        """A reentrant checkpoint runs without autograd, and shows its needs only later."""
+        trains = any(self.work.params[index].staged for index in run.params)
+        return trains and not run.again and run.footprint.forward_rows == len(run.footprint.rows)
+
     def _explore(self) -> None:
         self._exploring = True
         self.proposal = Proposal(ladder.FRUGAL if self.strict else 0)
@@ -140,6 +173,13 @@ class Planner:
             if not self.known:  # there are neither gradients nor optimizer state yet
                 params = tuple(replace(param, staged=0, state=0) for param in params)
             work = replace(self.work, params=params, runs=(run,), eager=frozenset(), trains=False)
+            if len(run.params) < len(params):  # one graph of several
+                bucket = max(work.bucket_bytes, *(param.weight for param in params))
+                inputs = sum(
+                    r.sizes[b.size] for r in self._runs[-2:-1] for b in r.footprint.outputs
+                )
+                ahead = bucket * work.copies_in_flight + bucket // work.world
+                work = replace(work, ahead=ahead, other=work.other + inputs)
             proposal = self._solve(work)
             if proposal.least:
                 return proposal

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -119,14 +120,22 @@ class Plan:
 
 
 def _gathers(work: Workload, names: list[str], prefetch: bool) -> Iterator[Collective]:
-    for direction, phase in enumerate(("forward", "backward")):
-        for run in reversed(work.runs) if direction else work.runs:
-            orders = run.footprint.orders
-            steps = orders[direction] if direction < len(orders) else []
-            for kind, slots in steps:
+    graphs = {
+        "forward": [(run, run.footprint.orders[:1]) for run in work.runs],
+        "backward": [
+            (run.again, run.again.footprint.orders)
+            if run.again
+            else (run, run.footprint.orders[1:])
+            for run in reversed(work.runs)
+        ],
+    }
+    for phase, runs in graphs.items():
+        early = False  # nothing comes before a pass's first bucket
+        for run, orders in runs:
+            for kind, slots in itertools.chain(*orders):
                 if kind == "gather":
-                    early = prefetch and ("prefetch", slots) in steps
                     yield Collective(phase, early, tuple(names[run.params[slot]] for slot in slots))
+                    early = prefetch
 
 
 def get_plan(model: nn.Module) -> Plan:
@@ -146,7 +155,7 @@ def get_plan(model: nn.Module) -> Plan:
     activations = [
         (f"{number}:{buffer.name}", run.sizes[buffer.size])
         for number, run in enumerate(work.runs)
-        for buffer in run.footprint.offloadable
+        for buffer in run.offloadable
     ]
     counters = engine.handle.counters(engine.id)
     return Plan(

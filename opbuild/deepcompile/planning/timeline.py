@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from opbuild.deepcompile.planning.footprint import Footprint
+from opbuild.deepcompile.planning.footprint import Buffer, Footprint
 
 _LOSS_COPIES = 3  # cross-entropy outside the model: log-probabilities and two gradients
 _STEP_COPIES = 2  # the temporaries of torch's optimizers, per parameter in hand
@@ -34,6 +34,11 @@ class Run:
     footprint: Footprint
     params: tuple[int, ...]  # by slot
     values: tuple[int, ...]  # of the footprint's symbols
+    again: Run | None = None  # its second call, in the backward pass, under an eager checkpoint
+
+    @property
+    def offloadable(self) -> list[Buffer]:
+        return [] if self.again else self.footprint.offloadable
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -68,6 +73,8 @@ class Workload:
     world: int
     bucket_bytes: int
     copies_in_flight: int  # 2 where a collective works on a copy of its buffers
+    has_replicas: bool = False
+    ahead: int = 0  # what is prefetched for graphs that are not among the runs
     eager: frozenset[int] = frozenset()  # read outside any graph, so saved whole by autograd
     other: int = 0  # whatever else is on the device
     accumulates: bool = False  # gradients exist when a micro-batch starts
@@ -117,73 +124,102 @@ class _Column:
         return list(itertools.accumulate(self.changes[:-1]))
 
 
-def _lay_out(work: Workload) -> tuple[list[tuple[str, str]], list[list[int]]]:
+@dataclass(eq=False)
+class _Placed:
+    """A run's rows in the timeline. One that saves nothing for later has only its forward rows."""
+
+    run: Run
+    rows: list[int] = field(default_factory=list)
+    offloadable: Sequence[Buffer] = ()
+    needed_until: int = 0  # the last row at which another graph may have saved its outputs
+
+    def has(self, row: int) -> bool:
+        return row < len(self.rows)
+
+    def __getitem__(self, row: int) -> int:
+        return self.rows[min(row, len(self.rows) - 1)]
+
+
+def _lay_out(work: Workload) -> tuple[list[tuple[str, str]], list[_Placed]]:
     """All forward graphs, the loss, the backward graphs in reverse, and the optimizer."""
     rows: list[tuple[str, str]] = []
-    places: list[list[int]] = [[] for _ in work.runs]
+    firsts = [_Placed(run, offloadable=run.offloadable) for run in work.runs]
+    seconds = []
 
-    def add(phase: str, run: int, names: Sequence[str]) -> None:
-        places[run] += range(len(rows), len(rows) + len(names))
-        rows.extend((phase, name) for name in names)
+    def add(phase: str, placed: _Placed, stop: int | None) -> None:
+        names = placed.run.footprint.rows[len(placed.rows) : stop]
+        placed.rows += range(len(rows), len(rows) + len(names))
+        rows.extend(zip(itertools.repeat(phase), names))
 
-    footprints = list(enumerate(run.footprint for run in work.runs))
-    for index, footprint in footprints:
-        add("forward", index, footprint.rows[: footprint.forward_rows])
+    for first in firsts:
+        add("forward", first, first.run.footprint.forward_rows)
     rows.append(("loss", "loss"))
-    for index, footprint in reversed(footprints):
-        add("backward", index, footprint.rows[footprint.forward_rows :])
-    return [*rows, ("backward", "end"), ("optimizer", "step")], places
+    for first in reversed(firsts):
+        if first.run.again:
+            seconds.append(_Placed(first.run.again))
+        add("backward", seconds[-1] if first.run.again else first, None)
+        first.needed_until = len(rows) - 1
+    return [*rows, ("backward", "end"), ("optimizer", "step")], [*firsts, *seconds]
 
 
 def simulate(work: Workload, choice: Choice) -> Timeline:
     rows, places = _lay_out(work)
     state, weights, gradients, activations = (_Column(len(rows)) for _ in range(4))
-    end = len(rows) - 2  # the last row before the optimizer's
+    loss_row, end = rows.index(("loss", "loss")), len(rows) - 2  # the last before the optimizer's
     params = work.params
 
     resident = params[choice.offloaded_states :]
     state.hold(work.other + sum(p.shard for p in params) + sum(p.state for p in resident))
     if work.trains:
         state.hold(_step_bytes(work, choice), end + 1)
-
     weights.hold(sum(params[i].weight for i in choice.kept | work.eager), 0, end)
-    for run, place in zip(work.runs, places, strict=True):
-        for gather in run.footprint.gathers:
-            index = run.params[gather.slot]
-            size, kept = params[index].weight, index in choice.kept
-            start = place[gather.early if choice.prefetch else gather.due]
-            if not kept:
-                weights.hold(size, start, place[gather.end])
-            if not kept or gather.due < run.footprint.forward_rows:
-                sent = size // work.world + size * (work.copies_in_flight - 1)
-                weights.hold(sent, start, place[gather.ready])
-
-    _add_activations(work, choice, places, activations, rows.index(("loss", "loss")))
+    weights.hold(work.ahead * choice.prefetch, 0, end)
+    _add_gathers(work, choice, places, weights, loss_row)
+    _add_activations(work, choice, places, activations, loss_row)
     _add_gradients(work, choice, places, gradients, state, end)
     return Timeline(
         rows, state.values(), weights.values(), gradients.values(), activations.values()
     )
 
 
+def _add_gathers(
+    work: Workload, choice: Choice, places: list[_Placed], column: _Column, loss_row: int
+) -> None:
+    """A bucket is prefetched when the one before it in the pass is due, in whichever graph."""
+    gathers = [(at, g) for at in places for g in at.run.footprint.gathers if at.has(g.due)]
+    dues = sorted({at[gather.due] for at, gather in gathers}) if choice.prefetch else []
+    early = {b: a for a, b in itertools.pairwise(dues) if not a < loss_row < b}
+    for at, gather in gathers:
+        index, due = at.run.params[gather.slot], at[gather.due]
+        size, kept = work.params[index].weight, index in choice.kept
+        start = early.get(due, due)
+        if not kept:
+            column.hold(size, start, at[gather.end])
+        if not kept or due < loss_row:
+            sent = size // work.world + size * (work.copies_in_flight - 1)
+            column.hold(sent, start, at[gather.ready])
+
+
 def _add_activations(
-    work: Workload, choice: Choice, places: list[list[int]], column: _Column, loss_row: int
+    work: Workload, choice: Choice, places: list[_Placed], column: _Column, loss_row: int
 ) -> None:
     to_offload = choice.offloaded_activations
-    for run, place in zip(work.runs, places, strict=True):
-        footprint, sizes, is_last = run.footprint, run.sizes, place is places[-1]
+    for number, at in enumerate(places, 1):
+        footprint, sizes, is_last = at.run.footprint, at.run.sizes, number == len(work.runs)
         for buffer in (*footprint.buffers, *footprint.offloadable):
-            column.hold(sizes[buffer.size], place[buffer.start], place[buffer.end])
-        for buffer in footprint.offloadable[: max(0, to_offload)]:
+            if at.has(buffer.start):
+                column.hold(sizes[buffer.size], at[buffer.start], at[buffer.end])
+        for buffer in at.offloadable[: max(0, to_offload)]:
             if buffer.away and buffer.away[0] <= buffer.away[1]:
-                column.hold(-sizes[buffer.size], place[buffer.away[0]], place[buffer.away[1]])
-        to_offload -= len(footprint.offloadable)
+                column.hold(-sizes[buffer.size], at[buffer.away[0]], at[buffer.away[1]])
+        to_offload -= len(at.offloadable)
         # Another graph may save an output. After the last graph, it is up to the caller.
         if work.holds_outputs or not is_last:
             for buffer in footprint.outputs:
-                end = -2 if is_last else place[-1]
-                column.hold(sizes[buffer.size], place[buffer.end] + 1, end)
+                end = -2 if is_last else max(at.needed_until, at[buffer.end])
+                column.hold(sizes[buffer.size], at[buffer.end] + 1, end)
     if work.runs:
-        last = work.runs[-1]
+        last = work.runs[-1].again or work.runs[-1]
         largest = max((last.sizes[i] for i in last.footprint.loss_inputs), default=0)
         column.hold(_LOSS_COPIES * largest, loss_row, loss_row)
 
@@ -191,7 +227,7 @@ def _add_activations(
 def _add_gradients(
     work: Workload,
     choice: Choice,
-    places: list[list[int]],
+    places: list[_Placed],
     column: _Column,
     state: _Column,
     end: int,
@@ -199,9 +235,10 @@ def _add_gradients(
     """Follows the runtime: one bucket is in flight until the next is full."""
     params = work.params
     events = sorted(
-        (place[gradient.row], run.params[gradient.slot], gradient.last)
-        for run, place in zip(work.runs, places, strict=True)
-        for gradient in run.footprint.gradients
+        (at[gradient.row], at.run.params[gradient.slot], gradient.last)
+        for at in places
+        for gradient in at.run.footprint.gradients
+        if at.has(gradient.row)
     )
     since: dict[int, int] = dict.fromkeys(choice.deferred, 0)
     buckets: list[tuple[int, dict[int, int]]] = []
@@ -216,13 +253,15 @@ def _add_gradients(
     buckets.append((end, since))
 
     first_grad = dict.fromkeys(work.eager, 0)
-    for (sent, members), (done, _) in itertools.pairwise([*buckets, (end, {})]):
+    sent_at = [*(row for row, _ in buckets), end, end]
+    for number, (sent, members) in enumerate(buckets):
+        done, averaged = sent_at[number + 1], sent_at[number + 1 + work.has_replicas]
         for index, start in members.items():
             param = params[index]
             column.hold(param.staged, start, done)
             column.hold(param.staged * (work.copies_in_flight - 1), sent, done)
             if work.accumulates:
-                column.hold(param.grad, sent, done)
+                column.hold(param.grad, sent, averaged)
             first_grad.setdefault(index, sent)
     for index, param in enumerate(params):
         if work.accumulates or index in first_grad:

@@ -61,8 +61,11 @@ class Backend:
         refuse_writes(module.graph)
         reason = getattr(module, "compile_subgraph_reason", None)
         lowering = _Lowering(self, ends_call=not getattr(reason, "graph_break", False))
-        with _torch.patch_functorch_config(_AUTOGRAD):
-            if is_backend_inductor(self.compiler):
+        fuses = is_backend_inductor(self.compiler)
+        # Within a budget, a GEMM's element-wise input is made again by a kernel that runs anyway.
+        frugal = {"ban_recompute_materialized_backward": False} if fuses and self.offloads else {}
+        with _torch.patch_functorch_config(_AUTOGRAD | frugal):
+            if fuses:
                 return _compile_with_inductor(module, inputs, lowering)
             return _torch.aot_autograd(
                 fw_compiler=_boxed,

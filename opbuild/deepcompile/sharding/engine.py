@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +21,12 @@ from opbuild.deepcompile.planning.meter import Meter
 from opbuild.deepcompile.planning.planner import Planner
 from opbuild.deepcompile.planning.timeline import Choice, ParamSizes, Run, Workload
 from opbuild.deepcompile.sharding import calls
+from opbuild.deepcompile.sharding.lookahead import Lookahead
 from opbuild.deepcompile.sharding.lost_writes import LostWrites
 from opbuild.deepcompile.sharding.params import Param
 from opbuild.deepcompile.sharding.peers import Peers
 from opbuild.deepcompile.sharding.settings import Settings
-from opbuild.deepcompile.sharding.shard_grad import ShardGrad
+from opbuild.deepcompile.sharding.views import DTensorView, FlatView
 from opbuild.errors import UnsupportedError
 
 dc = torch.ops.dc
@@ -40,18 +41,22 @@ class Engine:
     ) -> None:
         self.model = weakref.ref(model)
         self.params, self.peers, self.settings = params, peers, settings
-        self.index_of = {id(param.shard): index for index, param in enumerate(params)}
+        self.split = split = params[0].split
+        self.index_of = {id(t): i for i, p in enumerate(params) for t in (p.shard, p.parameter)}
         self.handle = handle = runtime.get_deepcompile_handle()
-        name = peers.group.group_name if peers.group else ""
-        self.id = handle.create_model(name, peers.world, peers.rank, settings.bucket_bytes)
+        name, across = (g.group_name if g else "" for g in (split.group, split.replica_group))
+        self.id = handle.create_model(
+            name, split.world, split.rank, settings.bucket_bytes, across, split.replicas
+        )
         weakref.finalize(self, handle.destroy_model, self.id).atexit = False
+        by_rows = split.mesh is not None
         for param in params:
-            handle.register_param(self.id, param.shard, param.shape, param.dtype)
+            handle.register_param(self.id, param.shard, param.shape, param.dtype, by_rows)
         handle.set_prefetch(self.id, False)
 
-        self.states = OptimizerStates(
-            [param.shard for param in params], handle.host_buffer, self.resize
-        )
+        self._view = (DTensorView if by_rows else FlatView)(params, self)
+        self._lookahead = Lookahead()
+        self.states = OptimizerStates(params, handle.host_buffer, self.resize)
         self.choice = Choice()
         self.defers = self.holds_outputs = False  # what the training loop has been seen to do
         self._outputs_are_held: Callable[[], bool] = lambda: False
@@ -63,7 +68,9 @@ class Engine:
         self.lost_writes = LostWrites()
         self._meter = Meter(settings)
         copies = 2 if peers.backend == "gloo" else 1
-        work = Workload(self._sizes(), (), peers.world, settings.bucket_bytes, copies)
+        work = Workload(
+            self._sizes(), (), split.world, settings.bucket_bytes, copies, split.replicas > 1
+        )
         budget = settings.budget or self._meter.default_budget(peers.world)
         self.planner = Planner(work, budget, strict=settings.budget is not None)
 
@@ -79,9 +86,9 @@ class Engine:
         sizes = []
         for index, param in enumerate(self.params):
             shard, trains = param.shard.nbytes, param.shard.requires_grad
-            weight = param.shard.numel() * self.peers.world * param.dtype.itemsize
+            weight = param.shard.numel() * self.split.world * param.dtype.itemsize
             state = self.states.expected_bytes(index) * trains
-            sizes.append(ParamSizes(shard, weight, shard * self.peers.world * trains, state))
+            sizes.append(ParamSizes(shard, weight, shard * self.split.world * trains, state))
         return tuple(sizes)
 
     def _unaccounted(self) -> int:
@@ -89,9 +96,12 @@ class Engine:
         if not self._meter.works:
             return 0
         live = self.handle.counters(self.id)
-        ours = live.live_weight_bytes + live.live_staged_bytes + live.live_grad_bytes
+        ours = live.live_weight_bytes + live.live_staged_bytes + self._gradient_bytes()
         ours += sum(size.shard for size in self.planner.work.params) + self.states.resident_bytes
         return self._meter.allocated() - ours
+
+    def _gradient_bytes(self) -> int:
+        return sum(param.shard.nbytes for param in self.params if param.parameter.grad is not None)
 
     def resize(self) -> None:
         """Plan again after parameters were frozen or thawed, or their optimizer state was seen."""
@@ -127,8 +137,7 @@ class Engine:
             handle.set_persistent(kept, flag)
             handle.set_deferred(deferred, flag)
         if before.deferred - choice.deferred:
-            handle.flush_grads(self.id, deferred=False)
-            self._mark_gradients()
+            self._flush(deferred=False)
         self.states.offload_first(choice.offloaded_states)
 
     def _agree_on_graph(
@@ -137,17 +146,23 @@ class Engine:
         steps = [(kind, [params[slot] for slot in slots]) for kind, slots in order]
         ends = (self.params[index].name for index in (steps[0][1][0], steps[-1][1][-1]))
         self.agree(f"a {phase} graph of {len(params)} parameters, {' to '.join(ends)}", steps)
+        if (self._in_forward or self._in_backward) and (expected := self._lookahead.enter(steps)):
+            shards = [self.params[index].shard for index in (expected[0], *expected[1])]
+            self.handle.prefetch_after(shards[0], shards[1:])
 
     # Forward
 
     def forward(self, compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = calls.place_inputs((args, kwargs), self.settings)
-        if self._in_forward or self._backward_is_running():
+        if self.is_running():
             return calls.call_compiled(compiled, args, kwargs)
         self._start_forward()
         self._in_forward, outer = True, running.set(self)
         try:
             result = calls.call_compiled(compiled, args, kwargs)
+        except RuntimeError as error:
+            calls.blame_buffers(error, self.model(), self.settings)
+            raise
         finally:
             self._in_forward = False
             running.reset(outer)
@@ -157,26 +172,41 @@ class Engine:
         self._outputs_are_held = calls.watch_outputs(result)
         return result
 
+    def is_running(self) -> bool:
+        """Whether the caller is inside the model's forward pass, or in a backward pass."""
+        return self._in_forward or self._backward_is_running()
+
     def _start_forward(self) -> None:
         self.lost_writes.check()
         training = torch.is_grad_enabled()
         self.planner.start(training)
+        self._lookahead.start(training)
+        written = self._view.refresh()
         if self._trainable != [param.shard.requires_grad for param in self.params]:
             self.resize()
-        self._stale = self.handle.start_forward(self.id)
-        accumulates = training and self.handle.counters(self.id).live_grad_bytes > 0
+        self._stale = self.handle.start_forward(self.id) or written
+        accumulates = training and self._gradient_bytes() > 0
         self.planner.update(other=self._unaccounted(), accumulates=accumulates)
 
     def enter_forward(
         self, footprint: Footprint, params: Mapping[int, int], values: tuple[int, ...]
     ) -> None:
+        run = Run(footprint, tuple(params.values()), values)
         if self._in_forward:
-            self.planner.enter(Run(footprint, tuple(params.values()), values))
+            self.planner.enter(run)
+        elif self._backward_is_running():
+            self._begin_backward()
+            self.planner.recompute(run)
         if order := footprint.orders[0]:
             self._agree_on_graph("forward", order, params)
-        choice = ladder.choice_at(self.planner.proposal.level, len(self.params))
-        count = choice.offloaded_activations - self.planner.offloadable_before()
-        self.handle.set_offload(count if self._in_forward else 0, self.id)
+        count = self.planner.to_offload() if self._in_forward and self.planner.strict else 0
+        self.handle.set_offload(count, self.id)
+
+    def whole(self, param: Param) -> Tensor:
+        """A parameter's values in its own dtype, whatever is kept. It is a collective."""
+        if self.split.replicas > 1 and not param.is_replicated:
+            return cast(Tensor, param.dtensor.detach().full_tensor())
+        return self.peers.all_gather(param.shard.detach())[: param.numel].view(param.shape)
 
     def gather(self, index: int) -> Tensor:
         """One whole weight, for code that runs outside any graph."""
@@ -213,7 +243,10 @@ class Engine:
         if self._in_backward:
             return
         unwanted = [] if _torch.is_checkpoint_valid() else self._unwanted_gradients()
-        boundary = runtime.begin_backward(self.id, self._syncing)
+        boundary = runtime.announce_backward(self._syncing)
+        self._view.lend_gradients()
+        self.handle.start_backward(boundary, self.id)
+        self._lookahead.start("backward")
         self.defers |= not boundary
         self.holds_outputs |= self._outputs_are_held()
         self.handle.set_muted(unwanted)
@@ -250,12 +283,13 @@ class Engine:
         self.agree(f"the end of a {self._backward_phase()} pass", self._staged_bytes())
         self.handle.end_backward(self.id)
         self._in_backward = False
-        self._mark_gradients()
+        self._view.return_gradients(self.peers.world > 1 or self.defers)
+        self.planner.finish_backward()
 
-    def _mark_gradients(self) -> None:
-        if self.peers.world > 1 or self.defers:
-            for param in self.params:
-                ShardGrad.mark(param.shard.grad, self)
+    def _flush(self, deferred: bool) -> None:
+        self._view.lend_gradients()
+        self.handle.flush_grads(self.id, deferred)
+        self._view.return_gradients(self.peers.world > 1 or self.defers)
 
     def _staged_bytes(self) -> int:
         return self.handle.counters(self.id).live_staged_bytes
@@ -265,6 +299,7 @@ class Engine:
         self._backward_is_running()
         staged = self._staged_bytes()
         self.agree(what, staged)
-        self.handle.flush_grads(self.id)
         if staged:
-            self._mark_gradients()
+            self._flush(deferred=True)
+        else:
+            self.handle.flush_grads(self.id)

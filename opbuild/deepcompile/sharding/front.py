@@ -1,4 +1,4 @@
-"""`shard`: turn a model into one that trains across ranks."""
+"""`fully_shard` and `shard`: turn a model into one that trains across ranks."""
 
 from __future__ import annotations
 
@@ -11,23 +11,73 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from opbuild.deepcompile.optim import step
 from opbuild.deepcompile.runtime import get_deepcompile_handle, require_torch
 from opbuild.deepcompile.sharding import settings
 from opbuild.deepcompile.sharding.backend import Backend
+from opbuild.deepcompile.sharding.blocks import compile_blocks, find_blocks
 from opbuild.deepcompile.sharding.engine import Engine
 from opbuild.deepcompile.sharding.materialize import make_shards
+from opbuild.deepcompile.sharding.mesh import (
+    Split,
+    check_mesh,
+    default_mesh,
+    group_of_all,
+    split_of,
+)
 from opbuild.deepcompile.sharding.params import Param, check_device, find_params
 from opbuild.deepcompile.sharding.peers import Peers, default_group
-from opbuild.deepcompile.sharding.registry import ENGINE, engine_of, is_shard, register
+from opbuild.deepcompile.sharding.registry import ENGINE, SUPERSEDED, engine_of, is_shard, register
 from opbuild.deepcompile.sharding.state_dict import cut_whole_tensors, label_shards
+from opbuild.deepcompile.sharding.views import show_as_dtensor
 from opbuild.deepcompile.sharding.weight_reads import gather_on_read
 from opbuild.errors import InputError
 from opbuild.plugin.selection import get_accelerator
 from opbuild.units import parse_bytes
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+def fully_shard(
+    model: Model,
+    *,
+    mesh: DeviceMesh | None = None,
+    backend: str = "inductor",
+    memory_budget: int | float | str | None = None,
+    compute_dtype: torch.dtype | None = None,
+    cast_inputs: bool = True,
+    init: Callable[[nn.Module], object] | None = None,
+    bucket_size: int | str | None = None,
+    timeout: float | timedelta = 600,
+) -> Model:
+    """Shard a model over ranks and compile it, in place. Returns the model.
+
+    Its parameters and their gradients become DTensors that are split on dimension 0.
+
+    Args:
+        model: On any device, `meta` included. Every rank gets the first rank's values.
+        mesh: The ranks, by default all. Of two dimensions, the first replicates.
+        backend: "inductor", or "eager" to run the same passes without generating kernels.
+        memory_budget: The most device memory that a rank may allocate, such as "40GiB". Without
+            one, most of the free memory is used and nothing is offloaded.
+        compute_dtype: `torch.bfloat16` computes in it, over shards that keep their own dtype.
+        cast_inputs: Whether floating-point inputs are cast to `compute_dtype` too.
+        init: Called with each module to fill its meta tensors, in place of `reset_parameters`.
+        bucket_size: How much one collective carries. The default follows the model's size.
+        timeout: How many seconds a rank waits for the others. Compiling counts.
+    """
+    params, chosen = _check(model, backend, memory_budget, compute_dtype, cast_inputs, bucket_size)
+    patience, accelerator = settings.parse_timeout(timeout), chosen.accelerator
+    if mesh is None:
+        default_group(accelerator, patience)
+        mesh = default_mesh(
+            accelerator.device_type, accelerator.communication_backend_name(), patience
+        )
+    check_mesh(mesh, accelerator.device_type)
+    _shard(model, params, chosen, group_of_all(mesh), mesh, init, patience)
+    return model
 
 
 def shard(
@@ -37,56 +87,80 @@ def shard(
     backend: str = "inductor",
     memory_budget: int | float | str | None = None,
     compute_dtype: torch.dtype | None = None,
+    cast_inputs: bool = True,
     init: Callable[[nn.Module], object] | None = None,
     bucket_size: int | str | None = None,
     timeout: float | timedelta = 600,
 ) -> Model:
-    """Shard a model's parameters over ranks and compile it, in place. Returns the model.
+    """Like `fully_shard`, but each parameter becomes a plain, flat tensor: this rank's part.
 
-    Args:
-        model: On any device, `meta` included. Every rank gets the first rank's values.
-        group: The ranks. The default is all of them, or this process alone if there is no group.
-        backend: "inductor", or "eager" to run the same passes without generating kernels.
-        memory_budget: The most device memory that a rank may allocate, such as "40GiB". Without
-            one, most of the free memory is used and nothing is offloaded.
-        compute_dtype: `torch.bfloat16` computes in it, over shards that keep their own dtype.
-        init: Called with each module to fill its meta tensors, in place of `reset_parameters`.
-        bucket_size: How much one collective carries. The default follows the model's size.
-        timeout: How many seconds a rank waits for the others. Compiling counts.
+    `group` is the ranks. The default is all of them, or this process alone if there is no group.
     """
+    params, chosen = _check(model, backend, memory_budget, compute_dtype, cast_inputs, bucket_size)
+    patience = settings.parse_timeout(timeout)
+    group = default_group(chosen.accelerator, patience) if group is None else group
+    _shard(model, params, chosen, group, None, init, patience)
+    return model
+
+
+def _check(
+    model: nn.Module,
+    backend: str,
+    memory_budget: object,
+    compute_dtype: torch.dtype | None,
+    cast_inputs: bool,
+    bucket_size: object,
+) -> tuple[list[Param], settings.Settings]:
     if not isinstance(model, nn.Module):
-        raise InputError(f"shard() takes a torch.nn.Module, not a {type(model).__name__}.")
+        raise InputError(f"Sharding takes a torch.nn.Module, not a {type(model).__name__}.")
     require_torch()
     settings.check_backend(backend)
     settings.check_compute_dtype(compute_dtype)
-    patience = settings.parse_timeout(timeout)
+    if not isinstance(cast_inputs, bool):
+        raise InputError(f"cast_inputs={cast_inputs!r} must be True or False.")
     budget = None if memory_budget is None else parse_bytes(memory_budget, "memory_budget")
     if taken := next((name for name, p in model.named_parameters() if is_shard(p)), None):
-        raise InputError(f"'{taken}' is already sharded. Call shard() once, on the whole model.")
+        raise InputError(f"'{taken}' is already sharded. Shard once, and the whole model.")
     params = find_params(model, compute_dtype)
     bucket_bytes = settings.default_bucket_bytes(sum(p.numel * p.dtype.itemsize for p in params))
     if bucket_size is not None:
         bucket_bytes = parse_bytes(bucket_size, "bucket_size")
     get_deepcompile_handle()
+    return params, settings.Settings(
+        get_accelerator(), backend, budget, compute_dtype, bucket_bytes, cast_inputs
+    )
 
-    accelerator = get_accelerator()
-    group = default_group(accelerator, patience) if group is None else group
-    device = torch.empty(0, device=accelerator.current_device_name()).device
-    check_device(params, device)
-    peers = Peers(group, device, patience)
-    chosen = settings.Settings(accelerator, device, backend, budget, compute_dtype, bucket_bytes)
+
+def _shard(
+    model: nn.Module,
+    params: list[Param],
+    chosen: settings.Settings,
+    group: dist.ProcessGroup | None,
+    mesh: DeviceMesh | None,
+    init: Callable[[nn.Module], object] | None,
+    timeout: timedelta,
+) -> None:
+    check_device(params, chosen.device)
+    peers = Peers(group, chosen.device, timeout)
+    split = Split(group, peers.rank, peers.world) if mesh is None else split_of(mesh)
+    for param in params:
+        param.split = split
     _agree_on_model(model, params, peers, chosen)
-
-    make_shards(model, params, peers, device, init)
-    _install(model, Engine(model, params, peers, chosen))
-    return model
+    stacks, blocks = find_blocks(model)
+    make_shards(model, params, peers, chosen.device, init)
+    for param in params if mesh is not None else ():
+        show_as_dtensor(param)
+        vars(param.shard)[SUPERSEDED] = True  # an optimizer that was made earlier holds it
+    _install(model, Engine(model, params, peers, chosen), stacks, blocks)
 
 
 def _agree_on_model(
     model: nn.Module, params: list[Param], peers: Peers, chosen: settings.Settings
 ) -> None:
+    split = params[0].split
+    call = f"fully_shard(mesh of {split.replicas} x {split.world}, " if split.mesh else "shard("
     peers.agree(
-        f"shard(memory_budget={chosen.budget}, backend={chosen.backend!r}, "
+        f"{call}memory_budget={chosen.budget}, backend={chosen.backend!r}, "
         f"compute_dtype={chosen.compute_dtype}, bucket_size={chosen.bucket_bytes}) of a model with "
         f"{sum(param.numel for param in params):,} parameters in {len(params)} tensors",
         [
@@ -96,22 +170,26 @@ def _agree_on_model(
     )
 
 
-def _install(model: nn.Module, engine: Engine) -> None:
+def _install(
+    model: nn.Module, engine: Engine, stacks: list[nn.Module], blocks: dict[nn.Module, str]
+) -> None:
     register(engine)
     owned: dict[nn.Module, dict[str, Param]] = {}
     for param in engine.params:
         for module, attribute in param.owners:
             owned.setdefault(module, {})[attribute] = param
     for module, params in owned.items():
-        gather_on_read(module, [(name, p.shape, p.dtype) for name, p in params.items()])
+        gather_on_read(module, params)
         module.register_load_state_dict_pre_hook(cut_whole_tensors)
         module.register_state_dict_post_hook(label_shards)
+    for module in (*owned, *blocks):
         vars(module)[ENGINE] = engine
 
     chosen = engine.settings
     backend = Backend(chosen.backend, chosen.device, chosen.bucket_bytes, chosen.budget is not None)
+    compile_blocks(stacks, blocks, backend, trains_bare=engine.split.mesh is not None)
     original = model.forward
-    compiled = torch.compile(original, backend=backend)
+    compiled = original if model in stacks else torch.compile(original, backend=backend)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(*args: Any, **kwargs: Any) -> Any:

@@ -29,13 +29,14 @@ def make_shards(
     for param, whole in [(param, param.shard) for param in params]:
         if whole.is_meta:
             param.shard = nn.Parameter(made.values[id(whole)], whole.requires_grad)
+            vars(param.shard).update(vars(whole))
             vars(whole)[SUPERSEDED] = True
             for module, attribute in param.owners:
                 module._parameters[attribute] = param.shard
         else:
             # The same object, so an optimizer that was made before shard() still trains it.
             whole.grad = None
-            whole.data = param.cut(_shared(whole, peers, device), peers.rank, peers.world)
+            whole.data = param.cut(_shared(whole, peers, device))
     for buffer in model.buffers():
         if not buffer.is_meta:
             made.values[id(buffer)] = _shared(buffer, peers, device)
@@ -147,7 +148,7 @@ class _Initialiser:
             )
         value = _shared(value, self.peers, self.device)
         if param := self.params.get(id(original)):
-            value = param.cut(value, self.peers.rank, self.peers.world)
+            value = param.cut(value)
         self.values[id(original)] = value
 
 

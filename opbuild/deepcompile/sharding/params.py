@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from opbuild import _torch
+from opbuild.deepcompile.sharding.mesh import Split
 from opbuild.errors import InputError, UnsupportedError
 
 
@@ -19,18 +22,60 @@ class Param:
     shape: tuple[int, ...]
     dtype: torch.dtype  # of the gathered weight
     owners: list[tuple[nn.Module, str]] = field(default_factory=list)
+    split: Split = field(default_factory=Split)
+    dtensor: Any = None  # what `fully_shard` shows in the shard's place
+
+    @property
+    def parameter(self) -> Tensor:
+        """What the model's `parameters()` and its optimizers hold."""
+        return self.shard if self.dtensor is None else cast(Tensor, self.dtensor)
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def cut(self, whole: Tensor, rank: int, world: int) -> Tensor:
-        """A rank's part of a tensor of this shape, padded with zeros to the size of every part."""
-        size = max(1, -(-self.numel // world))
-        part = whole.detach().reshape(-1)[rank * size : (rank + 1) * size]
-        shard = part.new_zeros(size)
-        shard[: part.numel()] = part
-        return shard
+    @property
+    def is_replicated(self) -> bool:
+        """A DTensor cannot split a scalar."""
+        return self.split.mesh is not None and not self.shape
+
+    @property
+    def shard_numel(self) -> int:
+        """The same on every rank. A DTensor's parts end where a row does."""
+        rows = self.shape[0] if self.split.mesh is not None and self.shape else self.numel
+        return -(-rows // self.split.world) * (self.numel // rows) if self.numel else 1
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The elements of the flattened whole that this rank holds."""
+        start = 0 if self.is_replicated else self.split.rank * self.shard_numel
+        return min(start, self.numel), min(start + self.shard_numel, self.numel)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This rank's part of a tensor of this shape, flat and padded with zeros."""
+        return self.pad(whole.detach().reshape(-1)[slice(*self.span)])
+
+    def pad(self, part: Tensor) -> Tensor:
+        flat = part.new_zeros(self.shard_numel)
+        flat[: part.numel()] = part.reshape(-1)
+        return flat
+
+    def wrap(self, flat: Tensor) -> Tensor:
+        """A flat, padded tensor in the form of `parameter`, over the same memory."""
+        return flat if self.dtensor is None else with_local(self.dtensor, flat)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or a plain tensor itself."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def with_local(like: Tensor, flat: Tensor) -> Tensor:
+    """A tensor that is split as `like` is, and whose part here is the head of `flat`."""
+    if not isinstance(like, DTensor):
+        return flat
+    part = local(like)
+    return DTensor(flat[: part.numel()].view(part.shape), like._spec, requires_grad=False)
 
 
 def find_params(model: nn.Module, compute_dtype: torch.dtype | None) -> list[Param]:

@@ -14,14 +14,17 @@ ENGINE = "_deepcompile_engine"
 """The attribute by which the root and each owner of a shard keep their engine alive."""
 
 SUPERSEDED = "_deepcompile_superseded"
-"""The attribute that marks a meta parameter whose place a shard has taken."""
+"""The attribute that marks a parameter whose place a shard or a DTensor has taken."""
+
+LENT = "_deepcompile_lent"
+"""The attribute that marks a whole parameter which stands in a shard's place for a while."""
 
 _engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 
 
 def register(engine: Engine) -> None:
     # The engine holds its shards, so none of these ids is reused while its entry exists.
-    _engines.update({id(param.shard): engine for param in engine.params})
+    _engines.update(dict.fromkeys(engine.index_of, engine))
 
 
 def is_shard(tensor: Tensor) -> bool:
@@ -56,6 +59,6 @@ def engine_of(model: nn.Module) -> Engine:
     if engine is None or engine.model() is not model:
         raise InputError(
             f"This {type(model).__name__} is not a sharded model.\n"
-            "  Pass the model that opbuild.deepcompile.shard() returned."
+            "  Pass the model that fully_shard() or shard() returned."
         )
     return engine

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 
 import torch
 
@@ -18,11 +19,16 @@ _LARGEST_BUCKET = 128 << 20
 @dataclass(frozen=True)
 class Settings:
     accelerator: Accelerator
-    device: torch.device
     backend: str
     budget: int | None
     compute_dtype: torch.dtype | None
     bucket_bytes: int
+    cast_inputs: bool
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Read once the process group is joined, which may choose it."""
+        return torch.empty(0, device=self.accelerator.current_device_name()).device
 
 
 def default_bucket_bytes(model_bytes: int) -> int:

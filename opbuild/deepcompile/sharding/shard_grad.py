@@ -15,7 +15,7 @@ from opbuild.deepcompile.sharding.peers import Peers
 _SCALINGS = (Tensor.mul, Tensor.div, Tensor.__truediv__, torch.mul, torch.div)
 
 
-class _Owner(Protocol):
+class Owner(Protocol):
     peers: Peers
 
     def finish_gradients(self, what: str) -> None: ...
@@ -27,10 +27,10 @@ class ShardGrad(Tensor):
     Otherwise each rank would silently clip by a different, smaller norm. A scaled copy is one
     too, because `p.grad = p.grad / n` often comes before the clip."""
 
-    engine: weakref.ref[_Owner]
+    engine: weakref.ref[Owner]
 
     @classmethod
-    def mark(cls, grad: Any, engine: _Owner | None) -> None:
+    def mark(cls, grad: Any, engine: Owner | None) -> None:
         if type(grad) is Tensor and engine is not None:
             grad.__class__, vars(grad)["engine"] = cls, weakref.ref(engine)
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from opbuild import _torch
 from opbuild.deepcompile.sharding.registry import engine_of, find_engine, param_of
@@ -46,11 +47,9 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     wholes: dict[int, Tensor] = {}  # tied weights stay one tensor
     with torch.no_grad():
         for param in engine.params:
-            whole = engine.peers.all_gather(param.shard.detach())
+            whole = engine.whole(param)
             if wanted:
-                wholes[id(param.shard)] = (
-                    whole[: param.numel].view(param.shape).to("cpu", copy=True)
-                )
+                wholes[id(param.parameter)] = whole.to("cpu", copy=True)
     if not wanted:
         return {}
     for metadata in getattr(state, "_metadata", {}).values():
@@ -70,6 +69,8 @@ def label_shards(
     for name, shard in module._parameters.items():
         if shard is None or not (engine := find_engine(shard)) or engine.peers.world == 1:
             continue
+        if engine.split.mesh is not None:
+            continue  # a DTensor says so itself
         metadata[_OWNER] = (engine.peers.rank, engine.peers.world)
         if type(value := state.get(prefix + name)) is Tensor:
             state[prefix + name] = value.as_subclass(_LocalShard)
@@ -85,8 +86,11 @@ def cut_whole_tensors(
             continue
         param = param_of(shard)
         ours = (engine.peers.rank, engine.peers.world)
-        if tuple(value.shape) == param.shape:
-            state[prefix + name] = param.cut(value, *ours)
+        if isinstance(value, DTensor):
+            if param.dtensor is None:
+                state[prefix + name] = param.cut(value.full_tensor())
+        elif tuple(value.shape) == param.shape:
+            state[prefix + name] = param.wrap(param.cut(value).to(shard.device))
         elif (theirs := metadata.get(_OWNER, ours)) != ours:
             raise InputError(
                 f"'{prefix}{name}' is the shard of rank {theirs[0]} of {theirs[1]}, and this is "
