@@ -3,12 +3,14 @@
 import contextlib
 
 import torch
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
-# 1.13B parameters: four of Llama 3 8B's layers. Few and wide, so that compiling is short.
+# 1.13B parameters: four of Llama 3 8B's layers.
 LARGE = {"hidden": 4096, "intermediate": 14336, "layers": 4, "vocab": 32000, "head": 128}
+DEEP = {"hidden": 2048, "intermediate": 5632, "layers": 32, "vocab": 32000, "head": 128}
 SMALL = {"hidden": 512, "intermediate": 1408, "layers": 4, "vocab": 8192, "head": 64}
+BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 
 
 def llama(hidden, intermediate, layers, vocab, head, device="cpu"):

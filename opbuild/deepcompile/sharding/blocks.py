@@ -53,8 +53,8 @@ def find_blocks(module: nn.Module) -> tuple[list[nn.Module], dict[nn.Module, str
     """The modules that hold a stack, and the kind of each that is compiled by itself."""
     kinds = {member: _kind(member) for member in _members(module)}
     counts = Counter(kind for member, kind in kinds.items() if not _is_leaf(member))
-    is_stack = max(counts.values(), default=0) >= _STACK
-    stacks, blocks = ([module], kinds.copy()) if is_stack else ([], {})
+    stacked = max(counts.values(), default=0) >= _STACK
+    stacks, blocks = ([module], kinds.copy()) if stacked else ([], {})
     for member, kind in kinds.items():
         if counts[kind] < _STACK:
             inner_stacks, inner_blocks = find_blocks(member)
@@ -74,6 +74,10 @@ def compile_blocks(
         # One op of torch's, such as an embedding, gains nothing that would repay generating code.
         chosen = replace(backend, compiler="eager") if _is_leaf(module) else backend
         vars(module)[_COMPILED] = _compiled_call(kind, chosen)
+
+
+def is_stack(module: nn.Module) -> bool:
+    return hasattr(module, "_deepcompile_stack")
 
 
 def _call(module: Any, args: Any, kwargs: Any) -> Any:
@@ -128,4 +132,6 @@ def _stack_class(base: Any, trains_bare: bool) -> type[nn.Module]:
             kwargs["use_cache"] = False
         return base.forward(module, *args, **kwargs)
 
-    return same_name_subclass(base, forward=torch.compiler.disable(forward))
+    return same_name_subclass(
+        base, forward=torch.compiler.disable(forward), _deepcompile_stack=True
+    )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,7 +19,7 @@ from opbuild.deepcompile.optim import step
 from opbuild.deepcompile.runtime import get_deepcompile_handle, require_torch
 from opbuild.deepcompile.sharding import settings
 from opbuild.deepcompile.sharding.backend import Backend
-from opbuild.deepcompile.sharding.blocks import compile_blocks, find_blocks
+from opbuild.deepcompile.sharding.blocks import compile_blocks, find_blocks, is_stack
 from opbuild.deepcompile.sharding.engine import Engine
 from opbuild.deepcompile.sharding.materialize import make_shards
 from opbuild.deepcompile.sharding.mesh import (
@@ -173,7 +175,6 @@ def _agree_on_model(
 def _install(
     model: nn.Module, engine: Engine, stacks: list[nn.Module], blocks: dict[nn.Module, str]
 ) -> None:
-    register(engine)
     owned: dict[nn.Module, dict[str, Param]] = {}
     for param in engine.params:
         for module, attribute in param.owners:
@@ -185,11 +186,19 @@ def _install(
     for module in (*owned, *blocks):
         vars(module)[ENGINE] = engine
 
+    compile_blocks(stacks, blocks, _backend(engine), trains_bare=engine.split.mesh is not None)
+    _drive(model, engine, model.forward)
+
+
+def _backend(engine: Engine) -> Backend:
     chosen = engine.settings
-    backend = Backend(chosen.backend, chosen.device, chosen.bucket_bytes, chosen.budget is not None)
-    compile_blocks(stacks, blocks, backend, trains_bare=engine.split.mesh is not None)
-    original = model.forward
-    compiled = original if model in stacks else torch.compile(original, backend=backend)
+    return Backend(chosen.backend, chosen.device, chosen.bucket_bytes, chosen.budget is not None)
+
+
+def _drive(model: nn.Module, engine: Engine, original: Callable[..., Any]) -> None:
+    """Send the model's calls through its engine."""
+    register(engine)
+    compiled = original if is_stack(model) else torch.compile(original, backend=_backend(engine))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -200,7 +209,34 @@ def _install(
     vars(model).update({ENGINE: engine, "forward": forward})
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
+    if engine.split.mesh is not None:
+        vars(model)["__deepcopy__"] = functools.partial(_deep_copy, model, original)
     step.watch_optimizers()
+
+
+def _deep_copy(model: nn.Module, original: Any, memo: dict[int, Any]) -> nn.Module:
+    """A second sharded model with the same settings, as AveragedModel makes on every rank."""
+    engine, state = engine_of(model), dict(vars(model))
+    peers = Peers(engine.peers.group, engine.settings.device, engine.peers.timeout)
+    params = []
+    for param in engine.params:
+        shard = nn.Parameter(param.shard.detach().clone(), param.dtensor.requires_grad)
+        vars(shard).update(vars(param.dtensor))
+        params.append(twin := replace(param, shard=shard, owners=[]))
+        show_as_dtensor(twin)
+        memo[id(param.shard)], memo[id(param.dtensor)] = twin.shard, twin.dtensor
+    # Empty until the modules are copied, which all refer to it.
+    second = memo[id(engine)] = Engine.__new__(Engine)
+    clone = memo[id(model)] = type(model).__new__(type(model))
+    del state["forward"], state["__deepcopy__"]
+    if state.get("no_sync") == engine.no_sync:
+        del state["no_sync"]
+    vars(clone).update(copy.deepcopy(state, memo))
+    for param, twin in zip(engine.params, params, strict=True):
+        twin.owners = copy.deepcopy(param.owners, memo)
+    Engine.__init__(second, clone, params, peers, engine.settings)
+    _drive(clone, second, copy.deepcopy(original, memo))
+    return clone
 
 
 def no_sync(model: nn.Module) -> AbstractContextManager[None]:

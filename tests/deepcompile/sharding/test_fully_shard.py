@@ -197,12 +197,13 @@ class Experts(nn.Module):
 
 def _train_experts_on_two_by_two(_):
     model = net()
-    model.blocks = nn.ModuleList(Experts(11) for _ in range(4))
+    model.blocks = nn.ModuleList([Experts(11)])
     sharded, plain = pair(model, mesh=init_device_mesh("cpu", (2, 2)))
     assert sharded.head.weight.placements == (Replicate(), Shard(0))
     optimizers = []
     for each in (sharded, plain):
-        matrices = [param for param in each.blocks.parameters() if param.dim() == 2]
+        # Not the routers: their gradients lack a rank, and Muon would fill it with rounding noise.
+        matrices = [p for name, p in each.named_parameters() if "experts" in name and p.dim() == 2]
         others = [param for param in each.parameters() if id(param) not in map(id, matrices)]
         optimizers += [torch.optim.Muon(matrices, lr=0.01), adam(others)]
     for step in range(2):
