@@ -142,6 +142,27 @@ def storage_owners(storage: torch.UntypedStorage) -> int | None:
     return None if _use_count is None or handle is None else int(_use_count(handle))
 
 
+increment_version: Callable[[tuple[torch.Tensor, ...]], None] = _find(
+    "torch._C:_increment_version", torch.autograd.graph.increment_version
+)
+empty_strided_cpu = _find("torch._C:_dynamo.guards._empty_strided_cpu")
+empty_strided_cuda = _find("torch._C:_dynamo.guards._empty_strided_cuda")
+"""Inductor's allocators, of (sizes, strides, dtype). With None, torch.empty_strided serves."""
+
+
+def tensor_internals(tensor: torch.Tensor) -> tuple[int, int, int] | None:
+    """Its TensorImpl's address, its dispatch keys, and the keys of a negated or conjugated view.
+
+    None where torch cannot say.
+    """
+    try:
+        keys, key = torch._C.DispatchKeySet, torch._C.DispatchKey
+        lazy = keys(key.Negative) | keys(key.Conjugate)
+        return tensor._cdata, torch._C._dispatch_keys(tensor).raw_repr(), lazy.raw_repr()
+    except AttributeError:
+        return None
+
+
 # The rest have no stand-in. They are looked up at first use, since some take seconds to import.
 
 _REQUIRED = {

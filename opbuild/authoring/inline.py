@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ _TORCH = re.compile(
     r'|[<"](torch|ATen|c10|pybind11)/|\b(TORCH|PYBIND11)_[A-Z]'
 )
 _EXPORTED = re.compile(r"\bOPBUILD_EXPORT(?:_AS|_HOST)?\s*\(\s*(\w+)")
+_CONTAINER = re.compile(r"\bstd::(array|string|string_view|tuple|vector)\b")
 _NOT_CODE = re.compile(
     r"""(?P<include>\#\s*include\s*"[^"\n]*")|//[^\n]*|/\*.*?\*/|"(\\.|[^"\\\n])*"|'\\?.'""",
     re.DOTALL,
@@ -62,11 +63,15 @@ def load_inline(
     code = _code(f"{cpp}\n{cuda}")
     if links_torch is None:
         links_torch = bool(_TORCH.search(code)) and not _LIGHT.search(code)
+    docs = {n: str(functions[n]) if isinstance(functions, Mapping) else "" for n in names}
     if links_torch:
-        docs = functions if isinstance(functions, Mapping) else {}
-        files = _torch_files(cpp, cuda, {function: docs.get(function, "") for function in names})
+        files = _torch_files(cpp, cuda, docs)
     else:
-        files = _light_files(cpp, cuda, [n for n in names if n not in _EXPORTED.findall(code)])
+        exported = _EXPORTED.findall(code)
+        docs = {function: doc for function, doc in docs.items() if function not in exported}
+        files = _light_files(cpp, cuda, docs, _bare_file)
+        if not any(_holds(bundle, files) for bundle in settings.prebuilt_dirs()):
+            files = _light_files(cpp, cuda, docs, _light_file)
     here = Path.cwd()
     nvcc_args = flags.anchored(_listed("extra_cuda_cflags", extra_cuda_cflags), here)
     # Both our parallel_for and torch's run on one thread without it.
@@ -106,8 +111,8 @@ def _listed(argument: str, value: Any, alone: bool = False) -> list[str]:
 
 
 def _code(text: str) -> str:
-    """The text without its comments and strings, which may mention anything."""
-    return _NOT_CODE.sub(lambda match: match["include"] or " ", text)
+    """The text, line for line, without its comments and strings, which may mention anything."""
+    return _NOT_CODE.sub(lambda match: match["include"] or " " + "\n" * match[0].count("\n"), text)
 
 
 def _file(argument: str, headers: Sequence[str], text: str, ending: str = "") -> str:
@@ -116,27 +121,49 @@ def _file(argument: str, headers: Sequence[str], text: str, ending: str = "") ->
     return f'{includes}#line 1 "{argument}"\n{text}\n{ending}'
 
 
-def _light_files(cpp: str, cuda: str, names: Sequence[str]) -> dict[str, str]:
-    code = _code(cpp)
-    in_cuda = [n for n in names if not cpp or (cuda and re.search(rf"\b{n}\s*\(", code) is None)]
-    exports = {
-        on_gpu: "".join(f"OPBUILD_EXPORT({n});\n" for n in names if (n in in_cuda) == on_gpu)
-        for on_gpu in (False, True)
-    }
+def _literal(text: str) -> str:
+    return '"' + "".join(f"\\{byte:03o}" for byte in text.encode()) + '"'
+
+
+def _light_files(
+    cpp: str, cuda: str, docs: Mapping[str, str], write: Callable[..., str]
+) -> dict[str, str]:
+    in_cuda = {n: doc for n, doc in docs.items() if not cpp or (cuda and not _line_of(n, cpp))}
     files = {}
     if cpp:
-        headers = ["opbuild/parallel.h" if "parallel_for" in code else "opbuild/op.h"]
-        files["inline.cpp"] = _file("cpp_sources", headers, cpp, exports[False])
+        in_cpp = {name: doc for name, doc in docs.items() if name not in in_cuda}
+        header = "opbuild/parallel.h" if "parallel_for" in _code(cpp) else "opbuild/op.h"
+        files["inline.cpp"] = write("cpp_sources", header, cpp, in_cpp)
     if cuda:
-        files["inline.cu"] = _file("cuda_sources", ["opbuild/op.h"], cuda, exports[True])
+        files["inline.cu"] = write("cuda_sources", "opbuild/op.h", cuda, in_cuda)
     return files
+
+
+def _bare_file(argument: str, header: str, text: str, names: Mapping[str, str]) -> str:
+    """The file as opbuild 0.1 wrote it, which is how its bundles know it."""
+    return _file(argument, [header], text, "".join(f"OPBUILD_EXPORT({n});\n" for n in names))
+
+
+def _light_file(argument: str, header: str, text: str, docs: Mapping[str, str]) -> str:
+    exports = ""
+    for name, doc in docs.items():
+        if line := _line_of(name, text):  # An error about its types then points at the function.
+            exports += f'#line {line} "{argument}"\n'
+        exports += f"OPBUILD_EXPORT({name}, nullptr, {_literal(doc)});\n"
+    containers = sorted(set(_CONTAINER.findall(_code(text))))
+    return _file(argument, [header, *containers], text, exports)
+
+
+def _line_of(function: str, text: str) -> int | None:
+    code = _code(text)
+    match = re.search(rf"\b{function}\s*\(", code)
+    return match and code.count("\n", 0, match.start()) + 1
 
 
 def _torch_files(cpp: str, cuda: str, names: Mapping[str, str]) -> dict[str, str]:
     binds = ""
     for name, doc in names.items():
-        literal = "".join(f"\\{byte:03o}" for byte in str(doc).encode())
-        binds += f'  m.def("{name}", torch::wrap_pybind_function({name}), "{literal}");\n'
+        binds += f'  m.def("{name}", torch::wrap_pybind_function({name}), {_literal(doc)});\n'
     module = f"PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{\n{binds}}}\n" if names else ""
     files = {}
     if cpp:
@@ -147,21 +174,31 @@ def _torch_files(cpp: str, cuda: str, names: Mapping[str, str]) -> dict[str, str
     return files
 
 
+def _contents(files: Mapping[str, str]) -> dict[str, bytes]:
+    return {name: text.encode(errors="replace") for name, text in files.items()}
+
+
+def _holds(place: Path, files: Mapping[str, str]) -> bool:
+    folder = place / "sources" / key.digest(files)
+    try:
+        return all((folder / name).read_bytes() == data for name, data in _contents(files).items())
+    except OSError:
+        return False
+
+
 def _write(files: Mapping[str, str]) -> tuple[Path, ...]:
     """Keep the text in the cache, under its digest. A bundle may have it already."""
     root, digest = settings.cache_dir(), key.digest(files)
-    contents = {name: text.encode(errors="replace") for name, text in files.items()}
     for place in (root, *settings.prebuilt_dirs()):
         folder = place / "sources" / digest
-        with contextlib.suppress(OSError):
-            if all((folder / name).read_bytes() == data for name, data in contents.items()):
-                trust.require_trusted(place, [folder.parent, folder])
-                break
+        if _holds(place, files):
+            trust.require_trusted(place, [folder.parent, folder])
+            break
     else:
         store.prepare(root)
         with store.writing(root):
             folder = store.make_dir(root, root / "sources" / digest)
-            for name, data in contents.items():
+            for name, data in _contents(files).items():
                 store.write_file(root, folder / name, data)
     if folder.is_relative_to(root):
         reader.mark_used(folder)

@@ -3,67 +3,84 @@
 
 #include <ATen/dlpack.h>
 
-#include <cstdint>
-#include <type_traits>
+#include <initializer_list>
 
-#include "error.h"
-
-struct __half;
-struct __nv_bfloat16;
+#include "dtype.h"
 
 namespace opbuild {
 
-struct Half;
-struct BFloat16;
+// A view of sizes or strides: a tensor's, a list in braces, or a container of int64_t.
+class Sizes {
+ public:
+  Sizes() = default;
+  Sizes(const int64_t* first, size_t count) : first_(first), count_(count) {}
+  Sizes(std::initializer_list<int64_t> list) : Sizes(list.begin(), list.size()) {}
+  template <class Container, class = typename Container::value_type>
+  Sizes(const Container& container) : Sizes(container.data(), container.size()) {}
 
-enum class DType {
-  Bool,
-  UInt8,
-  Int8,
-  Int16,
-  Int32,
-  Int64,
-  Float16,
-  BFloat16,
-  Float32,
-  Float64,
-  Other
+  size_t size() const { return count_; }
+  const int64_t* begin() const { return first_; }
+  const int64_t* end() const { return first_ + count_; }
+  int64_t operator[](size_t i) const { return first_[i]; }
+  bool operator==(const Sizes& other) const {
+    for (size_t i = 0; i < count_ && i < other.count_; ++i)
+      if (first_[i] != other[i]) return false;
+    return count_ == other.count_;
+  }
+  bool operator!=(const Sizes& other) const { return !(*this == other); }
+
+ private:
+  const int64_t* first_ = nullptr;
+  size_t count_ = 0;
 };
 
-inline const char* dtype_name(DType dtype) {
-  const char* const names[] = {"bool",    "uint8",    "int8",    "int16",   "int32",        "int64",
-                               "float16", "bfloat16", "float32", "float64", "another dtype"};
-  return names[static_cast<int>(dtype)];
+namespace detail {
+
+inline DType dtype_from(DLDataType type) {
+  // In the order of DType. The last is the only one with two values in an element.
+  static const uint8_t known[kDTypes][2] = {{kDLBool, 8},
+                                            {kDLUInt, 8},
+                                            {kDLInt, 8},
+                                            {kDLInt, 16},
+                                            {kDLInt, 32},
+                                            {kDLInt, 64},
+                                            {kDLFloat, 16},
+                                            {kDLBfloat, 16},
+                                            {kDLFloat, 32},
+                                            {kDLFloat, 64},
+                                            {},
+                                            {kDLUInt, 16},
+                                            {kDLUInt, 32},
+                                            {kDLUInt, 64},
+                                            {kDLComplex, 32},
+                                            {kDLComplex, 64},
+                                            {kDLComplex, 128},
+                                            {kDLFloat8_e4m3fn, 8},
+                                            {kDLFloat8_e4m3fnuz, 8},
+                                            {kDLFloat8_e5m2, 8},
+                                            {kDLFloat8_e5m2fnuz, 8},
+                                            {kDLFloat8_e8m0fnu, 8},
+                                            {kDLFloat4_e2m1fn, 4}};
+  for (int i = 0; i < kDTypes; ++i)
+    if (known[i][0] == type.code && known[i][1] == type.bits) return static_cast<DType>(i);
+  return DType::Other;
 }
 
-template <class T>
-constexpr DType dtype_of() {
-  using std::is_same_v;
-  constexpr bool is_int = std::is_integral_v<T> && std::is_signed_v<T>;
-  if constexpr (is_same_v<T, bool>) return DType::Bool;
-  else if constexpr (is_same_v<T, uint8_t>) return DType::UInt8;
-  else if constexpr (is_same_v<T, Half> || is_same_v<T, __half>) return DType::Float16;
-  else if constexpr (is_same_v<T, BFloat16> || is_same_v<T, __nv_bfloat16>) return DType::BFloat16;
-  else if constexpr (is_same_v<T, float>) return DType::Float32;
-  else if constexpr (is_same_v<T, double>) return DType::Float64;
-  else {
-    static_assert(is_int, "no torch dtype is known for this type: cast data_ptr() instead");
-    return sizeof(T) == 1   ? DType::Int8
-           : sizeof(T) == 2 ? DType::Int16
-           : sizeof(T) == 4 ? DType::Int32
-                            : DType::Int64;
-  }
-}
+}  // namespace detail
 
 class Tensor {
  public:
   Tensor() = default;
-  explicit Tensor(const DLTensor& raw, int position = 0) : raw_(raw), position_(position) {}
+  explicit Tensor(const DLTensor& raw, int position = 0, void* object = nullptr)
+      : raw_(raw), position_(position), dtype_(detail::dtype_from(raw.dtype)), object_(object) {}
 
   int dim() const { return raw_.ndim; }
   // A negative axis counts from the end. Strides are in elements.
   int64_t size(int axis) const { return raw_.shape[checked(axis)]; }
   int64_t stride(int axis) const { return raw_.strides[checked(axis)]; }
+  Sizes sizes() const { return Sizes(raw_.shape, raw_.ndim); }
+  Sizes strides() const { return Sizes(raw_.strides, raw_.ndim); }
+  DType dtype() const { return dtype_; }
   int64_t element_size() const { return (raw_.dtype.bits * raw_.dtype.lanes + 7) / 8; }
   int device_index() const { return raw_.device.device_id; }
   const DLTensor& dlpack() const { return raw_; }
@@ -83,34 +100,26 @@ class Tensor {
     return true;
   }
 
-  DType dtype() const {
-    switch (raw_.dtype.code << 8 | raw_.dtype.bits) {
-      case kDLBool << 8 | 8: return DType::Bool;
-      case kDLUInt << 8 | 8: return DType::UInt8;
-      case kDLInt << 8 | 8: return DType::Int8;
-      case kDLInt << 8 | 16: return DType::Int16;
-      case kDLInt << 8 | 32: return DType::Int32;
-      case kDLInt << 8 | 64: return DType::Int64;
-      case kDLFloat << 8 | 16: return DType::Float16;
-      case kDLBfloat << 8 | 16: return DType::BFloat16;
-      case kDLFloat << 8 | 32: return DType::Float32;
-      case kDLFloat << 8 | 64: return DType::Float64;
-      default: return DType::Other;
-    }
-  }
-
   const void* data_ptr() const { return static_cast<const char*>(raw_.data) + raw_.byte_offset; }
 
   // The first element. Raises InputError unless the tensor holds T.
   template <class T>
   const T* data() const {
     constexpr DType wanted = dtype_of<std::remove_const_t<T>>();
-    OPBUILD_CHECK(dtype() == wanted, "argument %d must be %s, but is %s. Convert it with .to().",
-                  position_, dtype_name(wanted), dtype_name(dtype()));
+    if (dtype_ != wanted) wrong_dtype(wanted);
     return static_cast<const T*>(data_ptr());
   }
 
+  // The torch.Tensor that this is a view of, as a borrowed PyObject*.
+  friend void* python_object(const Tensor& tensor) { return tensor.object_; }
+
  private:
+  [[noreturn]] OPBUILD_COLD_ void wrong_dtype(DType wanted) const {
+    Error::raise("InputError", "argument %d must be %s, but is %s.%s", position_,
+                 dtype_name(wanted), dtype_name(dtype_),
+                 position_ ? " Convert it with .to()." : "");
+  }
+
   int checked(int axis) const {
     OPBUILD_CHECK(axis >= -raw_.ndim && axis < raw_.ndim,
                   "argument %d has %d dimensions, too few for axis %d.", position_, raw_.ndim,
@@ -120,6 +129,8 @@ class Tensor {
 
   DLTensor raw_{};
   int position_ = 0;
+  DType dtype_ = DType::Other;
+  void* object_ = nullptr;
 };
 
 // A tensor that the function writes.
@@ -131,6 +142,12 @@ class MutableTensor : public Tensor {
   T* data() const {
     return const_cast<T*>(Tensor::data<T>());
   }
+};
+
+// A tensor that the function allocated. The call owns it, and frees it unless it is returned.
+class NewTensor : public MutableTensor {
+ public:
+  using MutableTensor::MutableTensor;
 };
 
 }  // namespace opbuild

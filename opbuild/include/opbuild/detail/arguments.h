@@ -1,123 +1,114 @@
-// Python objects to C++ arguments and back, with the checks that torch's dispatcher would make.
+// Python objects to C++ arguments, results back to Python, and the names of their types.
 #pragma once
 
-// Two ops in one process must not share state, whatever flags they were built with.
-#define OPBUILD_LOCAL __attribute__((visibility("hidden")))
+#include <utility>
 
+#include "torch.h"
+
+#pragma GCC visibility push(hidden)
 namespace opbuild::detail {
 
-// Thrown when a Python error is already set.
-struct PythonError {};
-
-// An owned reference. Py_DecRef, not the macro, whose meaning depends on the headers' version.
-struct Ref {
-  explicit Ref(PyObject* object) : object(object) {
-    if (!object) throw PythonError{};
-  }
-  Ref(const Ref&) = delete;
-  ~Ref() { Py_DecRef(object); }
-  PyObject* keep() const { return Py_IncRef(object), object; }
-  PyObject* object;
-};
-
-struct Torch {
-  const DLPackExchangeAPI* exchange;
-  PyTypeObject *tensor, *parameter;
-  PyObject *is_neg, *is_conj, *plain_dispatch, *get_num_threads;
-};
-
-OPBUILD_LOCAL inline Torch torch_state{};
-
-inline const Torch& torch() {
-  if (torch_state.exchange) return torch_state;
-  const auto get = [](const Ref& from, const char* name) {
-    return Ref(PyObject_GetAttrString(from.object, name));
-  };
-  const Ref module(PyImport_ImportModule("torch"));
-  const Ref tensor = get(module, "Tensor");
-  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
-      PyCapsule_GetPointer(get(tensor, "__dlpack_c_exchange_api__").object, "dlpack_exchange_api"));
-  if (!header) throw PythonError{};
-  while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
-  if (!header)
-    throw Error("BuildError", "this torch lacks DLPack %d. Rebuild the op.", DLPACK_MAJOR_VERSION);
-  torch_state = {reinterpret_cast<const DLPackExchangeAPI*>(header),
-                 reinterpret_cast<PyTypeObject*>(tensor.keep()),
-                 reinterpret_cast<PyTypeObject*>(get(get(module, "nn"), "Parameter").keep()),
-                 get(tensor, "is_neg").keep(),
-                 get(tensor, "is_conj").keep(),
-                 get(tensor, "__torch_dispatch__").keep(),
-                 get(module, "get_num_threads").keep()};
-  return torch_state;
-}
-
-// What one call has learnt from its arguments so far.
-struct Call {
-  DLDeviceType device_type;
-  int device_index = -1;
-  int position = 0;
-  int threads = 1;
-  bool used_stream = false;
-};
-
-[[noreturn]] inline void wrong_type(const Call& call, PyObject* value, const char* wanted) {
-  PyErr_Clear();
-  const Ref name(PyObject_GetAttrString(reinterpret_cast<PyObject*>(Py_TYPE(value)), "__name__"));
-  throw Error("ArgumentTypeError", "argument %d must be %s, not %s.", call.position, wanted,
-              PyUnicode_AsUTF8AndSize(name.object, nullptr));
-}
-
-inline const char* device_name(DLDeviceType type) {
-  return type == kDLCPU ? "cpu" : type == kDLCUDA ? "cuda" : "another device";
-}
-
-inline bool holds(PyObject* method, PyObject* tensor) {
-  return Ref(PyObject_CallFunctionObjArgs(method, tensor, nullptr)).object == Py_True;
-}
-
-// A view of a freed storage points at its offset from null, so a low address needs a second look.
-inline bool has_storage(PyObject* tensor, const void* data) {
-  if (reinterpret_cast<uintptr_t>(data) >> 40) return true;
-  if (!data) return false;
-  const Ref storage(PyObject_CallMethod(tensor, "untyped_storage", nullptr));
-  return PyObject_IsTrue(Ref(PyObject_CallMethod(storage.object, "data_ptr", nullptr)).object);
-}
-
-inline DLTensor read_tensor(Call& call, PyObject* value) {
-  const Torch& api = torch();
-  PyTypeObject* type = Py_TYPE(value);
-  bool real = true;
-  if (type != api.tensor && type != api.parameter) {
-    if (!PyType_IsSubtype(type, api.tensor)) wrong_type(call, value, "a tensor");
-    // A subclass that intercepts dispatch gives its storage, if any, a meaning of its own.
-    const Ref dispatch(
-        PyObject_GetAttrString(reinterpret_cast<PyObject*>(type), "__torch_dispatch__"));
-    real = dispatch.object == api.plain_dispatch;
-  }
-  DLTensor raw{};
-  real = real && api.exchange->dltensor_from_py_object_no_sync(value, &raw) == 0;
-  if (!real) PyErr_Clear();
-  OPBUILD_CHECK(real && (Tensor(raw).numel() == 0 || has_storage(value, raw.data)),
-                "argument %d has no dense storage (it is a meta, fake, sparse, freed or wrapped "
-                "tensor). Pass a plain tensor; to trace the call, wrap it in a torch.library op.",
-                call.position);
-  OPBUILD_CHECK(
-      !holds(api.is_neg, value) && !(raw.dtype.code == kDLComplex && holds(api.is_conj, value)),
-      "argument %d is a lazily negated or conjugated view. Call .resolve_conj().resolve_neg().",
-      call.position);
-  OPBUILD_CHECK(raw.device.device_type == call.device_type,
-                "argument %d is on %s, but this function runs on %s. Move it with .to().",
-                call.position, device_name(raw.device.device_type), device_name(call.device_type));
-  if (call.device_type == kDLCPU) raw.device.device_id = 0;
-  OPBUILD_CHECK(call.device_index < 0 || call.device_index == raw.device.device_id,
-                "argument %d is on device %d, and an earlier one on device %d. Move them to one.",
-                call.position, raw.device.device_id, call.device_index);
-  call.device_index = raw.device.device_id;
-  return raw;
-}
+// Containers are known by their members, so that only an op that uses one compiles its header.
+template <class T>
+inline constexpr bool is_optional = false;
+template <class T>
+inline constexpr bool is_optional<std::optional<T>> = true;
+template <class T, class = void>
+inline constexpr bool is_string = false;
+template <class T>
+inline constexpr bool is_string<T, std::void_t<decltype(T("", 0).compare(""))>> = true;
+template <class T, class = void>
+inline constexpr bool is_list = false;
+template <class T>
+inline constexpr bool is_list<T, std::void_t<decltype(T().reserve(0), T().pop_back())>> = true;
+template <class T, class = void>
+inline constexpr bool is_tuple = false;
+template <class T>
+inline constexpr bool is_tuple<T, std::void_t<decltype(std::tuple_size<T>::value)>> = true;
 
 template <class T>
-T read_integer(const Call& call, PyObject* value) {
+using Indices = std::make_index_sequence<std::tuple_size<T>::value>;
+
+// Text that is put together at compile time. With nowhere to write, it measures.
+struct Text {
+  char* chars = nullptr;
+  size_t size = 0;
+  bool result = false;  // Whether the types are those of a result.
+  bool known = true;    // Whether the binding can convert them all.
+
+  constexpr Text& add(const char* more) {
+    for (; *more; ++more, ++size)
+      if (chars) chars[size] = *more;
+    return *this;
+  }
+};
+
+template <class T>
+constexpr void name_type(Text& text);
+
+template <class... T>
+constexpr void name_types(Text& text) {
+  [[maybe_unused]] int i = 0;
+  ((text.add(i++ ? ", " : ""), name_type<std::decay_t<T>>(text)), ...);
+}
+
+template <class T, size_t... I>
+constexpr void name_items(Text& text, std::index_sequence<I...>) {
+  name_types<std::tuple_element_t<I, T>...>(text);
+}
+
+// A type as Python would annotate it.
+template <class T>
+constexpr void name_type(Text& text) {
+  using std::is_same_v;
+  if constexpr (is_same_v<T, void>) text.add("None");
+  else if constexpr (is_same_v<T, Tensor>) text.add("Tensor");
+  else if constexpr (is_same_v<T, MutableTensor>)
+    text.add(text.result ? "Tensor" : "MutableTensor");
+  else if constexpr (is_same_v<T, NewTensor>) text.add("Tensor").known &= text.result;
+  else if constexpr (is_same_v<T, DType>) text.add("dtype");
+  else if constexpr (is_same_v<T, bool>) text.add("bool");
+  else if constexpr (std::is_integral_v<T>) text.add("int");
+  else if constexpr (std::is_floating_point_v<T>) text.add("float");
+  else if constexpr (is_same_v<T, const char*> || is_string<T>) text.add("str");
+  else if constexpr (is_optional<T>) name_type<typename T::value_type>(text), text.add(" | None");
+  else if constexpr (is_list<T>)
+    name_type<typename T::value_type>(text.add("list[")), text.add("]");
+  else if constexpr (is_tuple<T>) name_items<T>(text.add("tuple["), Indices<T>{}), text.add("]");
+  else text.known = false;
+}
+
+template <class... T>
+constexpr bool are_known(bool result) {
+  Text text{nullptr, 0, result};
+  return name_types<T...>(text), text.known;
+}
+
+template <class Result, class... Args>
+constexpr bool takes_known_types(Result (*)(Args...)) {
+  return are_known<Args...>(false);
+}
+
+template <class Result, class... Args>
+constexpr bool returns_known_type(Result (*)(Args...)) {
+  return are_known<Result>(true);
+}
+
+// "(Tensor, float) -> Tensor"
+template <class Result, class... Args>
+struct Types {
+  static constexpr size_t write(char* chars) {
+    Text text{chars};
+    name_types<Args...>(text.add("("));
+    text.add(") -> ").result = true;
+    return name_types<Result>(text), text.size;
+  }
+  constexpr Types() { write(chars); }
+  char chars[write(nullptr) + 1] = {};
+};
+
+template <class T>
+T read_integer(Call& call, PyObject* value) {
   if (!PyIndex_Check(value)) wrong_type(call, value, "an integer");
   const Ref number(PyNumber_Index(value));
   const auto wide = [&] {
@@ -132,25 +123,40 @@ T read_integer(const Call& call, PyObject* value) {
   return static_cast<T>(wide);
 }
 
+inline DType read_dtype(Call& call, PyObject* value) {
+  const Torch& api = torch();
+  for (int i = 0; i < kDTypes; ++i)
+    if (api.dtypes[i] == value) return static_cast<DType>(i);
+  if (Py_TYPE(value) != Py_TYPE(api.dtypes[0])) wrong_type(call, value, "a torch.dtype");
+  Error::raise("InputError", "argument %d is %s, which has no opbuild::DType.", call.position,
+               PyUnicode_AsUTF8AndSize(call.own(PyObject_Str(value)), nullptr));
+}
+
+// The items of a list or a tuple, held by the call: another thread may change the list meanwhile.
+inline PyObject* read_items(Call& call, PyObject* value) {
+  if (!PyList_Check(value) && !PyTuple_Check(value)) wrong_type(call, value, "a list or a tuple");
+  return call.own(PySequence_Tuple(value));
+}
+
 template <class T>
-inline constexpr bool is_optional = false;
-template <class T>
-inline constexpr bool is_optional<std::optional<T>> = true;
+T from_python(Call& call, PyObject* value);
+
+template <class T, size_t... I>
+T read_tuple(Call& call, PyObject* items, std::index_sequence<I...>) {
+  if (PyTuple_Size(items) != sizeof...(I))
+    Error::raise("ArgumentTypeError", "argument %d needs %zu items, but has %zd.", call.position,
+                 sizeof...(I), PyTuple_Size(items));
+  return T{from_python<std::tuple_element_t<I, T>>(call, PyTuple_GetItem(items, I))...};
+}
 
 template <class T>
 T from_python(Call& call, PyObject* value) {
   if constexpr (is_optional<T>) {
     return value == Py_None ? T() : T(from_python<typename T::value_type>(call, value));
-  } else if constexpr (std::is_same_v<T, Tensor>) {
-    return T(read_tensor(call, value), call.position);
-  } else if constexpr (std::is_same_v<T, MutableTensor>) {
-    const T tensor(read_tensor(call, value), call.position);
-    for (int i = 0; i < tensor.dim(); ++i)
-      OPBUILD_CHECK(tensor.stride(i) != 0 || tensor.size(i) < 2 || tensor.numel() == 0,
-                    "argument %d is written, but is an expanded view whose elements share memory. "
-                    "Call .contiguous() on it.",
-                    call.position);
-    return tensor;
+  } else if constexpr (std::is_base_of_v<Tensor, T>) {
+    return T(read_tensor(call, value, std::is_same_v<T, MutableTensor>), call.position, value);
+  } else if constexpr (std::is_same_v<T, DType>) {
+    return read_dtype(call, value);
   } else if constexpr (std::is_same_v<T, bool>) {
     if (value != Py_True && value != Py_False) wrong_type(call, value, "a bool");
     return value == Py_True;
@@ -160,34 +166,79 @@ T from_python(Call& call, PyObject* value) {
     const double number = PyFloat_AsDouble(value);
     if (number == -1.0 && PyErr_Occurred()) wrong_type(call, value, "a number");
     return static_cast<T>(number);
-  } else {
-    static_assert(std::is_same_v<T, const char*>,
-                  "an exported function takes Tensor, MutableTensor, bool, integers, floats, "
-                  "const char*, and std::optional of these");
+  } else if constexpr (std::is_same_v<T, const char*> || is_string<T>) {
     Py_ssize_t length = 0;
     const char* text = PyUnicode_AsUTF8AndSize(value, &length);
     if (!text) wrong_type(call, value, "a str");
-    OPBUILD_CHECK(__builtin_strlen(text) == static_cast<size_t>(length),
-                  "argument %d holds a NUL character, which would cut it short.", call.position);
-    return text;
+    if constexpr (is_string<T>) {
+      return T(text, length);
+    } else {
+      OPBUILD_CHECK(__builtin_strlen(text) == static_cast<size_t>(length),
+                    "argument %d holds a NUL character, which would cut it short.", call.position);
+      return text;
+    }
+  } else {
+    PyObject* items = read_items(call, value);
+    T result{};
+    ++call.depth;
+    if constexpr (is_list<T>) {
+      const Py_ssize_t count = PyTuple_Size(items);
+      result.reserve(count);
+      for (Py_ssize_t i = 0; i < count; ++i)
+        result.push_back(from_python<typename T::value_type>(call, PyTuple_GetItem(items, i)));
+    } else {
+      result = read_tuple<T>(call, items, Indices<T>{});
+    }
+    --call.depth;
+    return result;
   }
 }
 
-inline PyObject* none() { return Py_IncRef(Py_None), Py_None; }
+// These give a new reference.
+template <class T>
+PyObject* to_python(Call& call, const T& value);
+
+template <class T, size_t... I>
+PyObject* write_tuple(Call& call, [[maybe_unused]] const T& value, std::index_sequence<I...>) {
+  using std::get;
+  PyObject* tuple = call.own(PyTuple_New(sizeof...(I)));
+  (PyTuple_SetItem(tuple, I, to_python(call, get<I>(value))), ...);
+  return share(tuple);
+}
 
 template <class T>
-PyObject* to_python(const T& value) {
-  if constexpr (is_optional<T>) return value ? to_python(*value) : none();
-  else if constexpr (std::is_same_v<T, bool>) return PyBool_FromLong(value);
-  else if constexpr (std::is_floating_point_v<T>) return PyFloat_FromDouble(value);
-  else if constexpr (std::is_unsigned_v<T>) return PyLong_FromUnsignedLongLong(value);
-  else if constexpr (std::is_integral_v<T>) return PyLong_FromLongLong(value);
-  else {
-    static_assert(std::is_same_v<T, const char*>,
-                  "an exported function returns void, bool, a number or const char*; "
-                  "allocate result tensors in Python and take them as MutableTensor");
-    return value ? PyUnicode_FromString(value) : none();
+PyObject* to_python([[maybe_unused]] Call& call, const T& value) {
+  if constexpr (is_optional<T>) {
+    return value ? to_python(call, *value) : share(Py_None);
+  } else if constexpr (std::is_base_of_v<Tensor, T>) {
+    if (!python_object(value))
+      Error::raise("KernelError",
+                   "it returned a tensor that is neither an argument nor from "
+                   "empty(). For None, return a std::optional.");
+    return share(static_cast<PyObject*>(python_object(value)));
+  } else if constexpr (std::is_same_v<T, DType>) {
+    return share(dtype_object(value));
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return PyBool_FromLong(value);
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return checked(PyFloat_FromDouble(value));
+  } else if constexpr (std::is_unsigned_v<T>) {
+    return checked(PyLong_FromUnsignedLongLong(value));
+  } else if constexpr (std::is_integral_v<T>) {
+    return checked(PyLong_FromLongLong(value));
+  } else if constexpr (std::is_same_v<T, const char*>) {
+    return value ? checked(PyUnicode_FromString(value)) : share(Py_None);
+  } else if constexpr (is_string<T>) {
+    return checked(PyUnicode_FromStringAndSize(value.data(), value.size()));
+  } else if constexpr (is_list<T>) {
+    PyObject* list = call.own(PyList_New(value.size()));
+    for (size_t i = 0; i < value.size(); ++i)
+      PyList_SetItem(list, i, to_python<typename T::value_type>(call, value[i]));
+    return share(list);
+  } else {
+    return write_tuple(call, value, Indices<T>{});
   }
 }
 
 }  // namespace opbuild::detail
+#pragma GCC visibility pop
