@@ -22,7 +22,7 @@ def check_types(
     """Refuse arguments of the wrong Python type."""
     for name, tensor in (("q", q), ("k", k), ("v", v), ("mask", mask)):
         if name != "mask" or tensor is not None:
-            check_dense(f"attention: {name}", tensor, "Make it dense, or pad it and pass a mask.")
+            check_dense(name, tensor, "attention", "Make it dense, or pad it and pass a mask.")
     if not isinstance(causal, (int, torch.SymBool)):
         raise InputError(f"attention: causal must be True or False, not {type(causal).__name__}.")
     if scale is not None and not isinstance(scale, (float, int, Real, torch.SymFloat)):

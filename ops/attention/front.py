@@ -110,12 +110,13 @@ class Attention(Op[Kernels]):
     ) -> Tensor:
         try:
             signature = (
-                q.shape, q.stride(), q.dtype, q.device,
-                k.shape, k.stride(), k.dtype, k.device,
-                v.shape, v.stride(), v.dtype, v.device,
+                q.shape, q.stride(), q.dtype, q.device, q.untyped_storage().nbytes(),
+                k.shape, k.stride(), k.dtype, k.device, k.untyped_storage().nbytes(),
+                v.shape, v.stride(), v.dtype, v.device, v.untyped_storage().nbytes(),
                 causal, scale, (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15,
                 None if mask is None
-                else (mask.shape, mask.stride(), mask.dtype, mask.device, mask.data_ptr() & 15),
+                else (mask.shape, mask.stride(), mask.dtype, mask.device, mask.data_ptr() & 15,
+                      mask.untyped_storage().nbytes()),
             )  # fmt: skip
             plan = self._plans.get(signature)
         except (AttributeError, TypeError, RuntimeError):

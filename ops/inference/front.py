@@ -12,7 +12,7 @@ from opbuild.ops.inference.reference import ReferenceKernels
 from opbuild.ops.library import Op, define, needs_dispatcher
 from opbuild.ops.workspace import blocks
 from opbuild.ops.workspace.checks import check_counter
-from opbuild.ops.workspace.front import dense_rows
+from opbuild.ops.workspace.front import apart, dense_rows
 
 if TYPE_CHECKING:
     from opbuild.ops.workspace import KVCache
@@ -107,11 +107,14 @@ class Inference(Op[ReferenceKernels]):
         self.kernels.split_heads(q, k, v, *out)
         return out
 
-    def _rotate_append(self, qkv: Tensor, *rest: Any) -> None:
-        _, block, _, counter, *_ = rest
+    def _rotate_append(
+        self, qkv: Tensor, query: Tensor, block: Tensor, end: int, *rest: Any
+    ) -> None:
+        counter, positions, *rotary = rest
         check_counter(counter, qkv.size(2), block)
         blocks.protect(block)
-        self.kernels.rotate_append(dense_rows(qkv), *rest)
+        places = end, apart(counter, block), apart(positions, block)
+        self.kernels.rotate_append(apart(dense_rows(qkv), block), query, block, *places, *rotary)
 
 
 def _empty_heads(q: Tensor, k: Tensor, v: Tensor, heads: int, pad_to: int) -> Triple:

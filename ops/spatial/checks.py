@@ -13,7 +13,7 @@ from opbuild.ops.spatial.reference import ACTIVATIONS, Shortcut
 
 def check_input(op: str, x: object, *, image: bool) -> None:
     """The first argument: an `[N, C, H, W]` image, or anything with a last dimension."""
-    check_dense(f"{op}: x", x)
+    check_dense("x", x, op)
     assert isinstance(x, Tensor)
     if x.dtype not in FLOATS:
         raise InputError(
@@ -31,7 +31,7 @@ def check_like(
     """An optional argument: on x's device, of its dtype, and of `shape` (None is any size)."""
     if tensor is None:
         return
-    check_dense(f"{op}: {name}", tensor)
+    check_dense(name, tensor, op)
     if tensor.dtype != x.dtype or tensor.device != x.device:
         raise InputError(
             f"{op}: {name} is {tensor.dtype} on {tensor.device}, and x is {x.dtype} on "
@@ -72,7 +72,7 @@ def activated_width(op: str, width: int, activation: str | None) -> int:
 
 
 def check_layer(op: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    check_dense(f"{op}: weight", weight)
+    check_dense("weight", weight, op)
     check_like(op, "weight", weight, x, (None, x.size(-1)))
     check_like(op, "bias", bias, x, (weight.size(0),))
 
@@ -97,12 +97,12 @@ def check_convolution(
 ) -> None:
     op = "conv2d"
     check_input(op, x, image=True)
-    check_dense(f"{op}: weight", weight)
+    check_dense("weight", weight, op)
     check_like(op, "weight", weight, x, (None, x.size(1), None, None))
     check_like(op, "bias", bias, x, (weight.size(0),))
-    check_count(f"{op}: stride", stride)
-    check_count(f"{op}: padding", padding[0], 0)
-    check_count(f"{op}: padding", padding[1], 0)
+    check_count("stride", stride, op=op)
+    check_count("padding", padding[0], 0, op=op)
+    check_count("padding", padding[1], 0, op=op)
     size = convolved_size(x, weight, stride, padding, upsample)
     if min(*size, *x.shape[1:], *weight.shape) < 1:
         raise InputError(
@@ -114,8 +114,8 @@ def check_convolution(
         return
     if residual is not None:
         raise InputError("conv2d: pass a residual or a shortcut, not both.")
-    check_dense(f"{op}: shortcut.x", shortcut.x)
-    check_dense(f"{op}: shortcut.weight", shortcut.weight)
+    check_dense("shortcut.x", shortcut.x, op)
+    check_dense("shortcut.weight", shortcut.weight, op)
     check_like(op, "shortcut.x", shortcut.x, x, (x.size(0), None, *size))
     check_like(op, "shortcut.skip", shortcut.skip, x, (x.size(0), None, *size))
     channels = shortcut.x.size(1) + (0 if shortcut.skip is None else shortcut.skip.size(1))

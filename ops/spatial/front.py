@@ -58,7 +58,7 @@ class SpatialInference(Op[ReferenceKernels]):
         check_input(op, x, image=True)
         check_like(op, "skip", skip, x, (x.size(0), None, x.size(2), x.size(3)))
         channels = x.size(1) if skip is None else x.size(1) + skip.size(1)
-        check_count(f"{op}: groups", groups)
+        check_count("groups", groups, op=op)
         if channels % groups:
             raise InputError(f"group_norm: {groups} groups do not divide {channels} channels.")
         check_affine(op, x, channels, weight, bias, eps)
@@ -135,7 +135,7 @@ class SpatialInference(Op[ReferenceKernels]):
         if not isinstance(size, (tuple, list)) or len(size) != 2:
             raise InputError(f"{op}: size must be (height, width), not {size!r}.")
         for length in (*size, *x.shape[1:]):
-            check_count(f"{op}: each size", length)
+            check_count("each size", length, op=op)
         out: Tensor = self._run(op, x, *size)
         return out
 
@@ -155,7 +155,7 @@ class SpatialInference(Op[ReferenceKernels]):
         op = "timestep_embedding"
         if not isinstance(timesteps, Tensor) or timesteps.dim() != 1:
             raise InputError(f"{op}: timesteps must be a tensor of one dimension.")
-        check_count(f"{op}: width", width, 2)
+        check_count("width", width, 2, op=op)
         if width % 2 or width // 2 == shift:
             raise InputError(f"{op}: width must be even and not twice the shift, and is {width}.")
         arguments = timesteps.float(), width, bool(cos_first), float(shift), float(scale)

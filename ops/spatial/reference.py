@@ -63,6 +63,9 @@ class ReferenceKernels:
         for added in (input_bias, shift):
             if added is not None:
                 y = y + added[..., None, None]
+        # torch folds the mean into the bias, where a large one is rounded after it is scaled.
+        y = torch.unflatten(y, 1, (groups, y.size(1) // groups))
+        y = (y - y.mean((2, 3, 4), keepdim=True)).flatten(1, 2)
         y = torch.group_norm(y, groups, _float(weight), _float(bias), eps)
         return (F.silu(y) if silu else y).to(x.dtype).contiguous(memory_format=_LAST)
 

@@ -6,6 +6,7 @@ which other streams have work queued on it. Every use of a block says so through
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -50,6 +51,7 @@ class Block:
 
 
 _lock = threading.RLock()
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 _blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
 # The blocks that each capture used. Those under None stay for the life of the process.
 _captured: dict[int | None, set[Block]] = {}

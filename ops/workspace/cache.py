@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,6 +23,16 @@ if TYPE_CHECKING:
 
 # Writes tokens that end at a row: the block, that row, and a tensor that overrides it if given.
 Writer = Callable[[Tensor, int, "Tensor | None"], None]
+
+_lock = threading.Lock()
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+_caches: weakref.WeakSet[KVCache] = weakref.WeakSet()
+
+
+def caches_on(device: torch.device | None) -> list[KVCache]:
+    """The process's caches on one device, or on all."""
+    with _lock:
+        return [cache for cache in _caches if memory.covers(device, cache.device)]
 
 
 class KVCache:
@@ -48,6 +61,29 @@ class KVCache:
         self._blocks: list[Block] = []
         self._released: list[weakref.ref[Block]] = []
         self.retake()
+        with _lock:
+            _caches.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        check_outside_capture("copy a KV cache", self.device)
+        tensors = [block.tensor for block in self._blocks]
+        for tensor in tensors:
+            blocks.protect(tensor)
+        return {**vars(self), "_blocks": tensors, "_released": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        lists = {name: list(state[name]) for name in ("_lengths", "_empty")}
+        vars(self).update(state, _blocks=[], **lists)
+        for tensor in state["_blocks"]:
+            self.device = tensor.device  # torch.load's map_location may have moved it.
+            self._blocks.append(self._new_block(self.batch, self.max_tokens))
+            self._blocks[-1].tensor.copy_(tensor)
+        with _lock:
+            _caches.add(self)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> KVCache:
+        # Any copy has blocks of its own, so copying the state first would only double the memory.
+        return copy.copy(self)
 
     @property
     def is_allocated(self) -> bool:
@@ -209,6 +245,7 @@ class KVCache:
         return end
 
     def _counter(self, end: Tensor) -> Tensor:
+        check_dense("end", end)
         integer = end.dtype in (torch.int32, torch.int64)
         if end.numel() != 1 or not integer or end.device != self.device:
             raise InputError(

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,15 +11,13 @@ from torch import Tensor
 from opbuild.errors import InputError
 from opbuild.ops.checks import require_positive
 from opbuild.ops.library import Op, define, needs_dispatcher
-from opbuild.ops.workspace import blocks, memory, scratch
-from opbuild.ops.workspace.cache import KVCache
+from opbuild.ops.workspace import blocks, scratch
+from opbuild.ops.workspace.cache import KVCache, caches_on
 from opbuild.ops.workspace.checks import check_counter, check_outside_capture
 from opbuild.ops.workspace.reference import ReferenceKernels
 
 Device = torch.device | str
-
-_lock = threading.Lock()
-_caches: weakref.WeakSet[KVCache] = weakref.WeakSet()
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 
 class Workspace(Op[ReferenceKernels]):
@@ -74,10 +71,7 @@ class Workspace(Op[ReferenceKernels]):
             )
         sizes = {"batch": batch, "heads": heads, "max_tokens": max_tokens, "head_size": head_size}
         require_positive(layers=layers, **sizes)
-        cache = KVCache(self, layers, tuple(sizes.values()), _checked_dtype(dtype), place)
-        with _lock:
-            _caches.add(cache)
-        return cache
+        return KVCache(self, layers, tuple(sizes.values()), _checked_dtype(dtype), place)
 
     def release(self, device: Device | None = None) -> None:
         """Give torch back the arenas and KV caches of one device, or of all.
@@ -86,7 +80,7 @@ class Workspace(Op[ReferenceKernels]):
         """
         place = _parsed(device)
         scratch.release(place)
-        for cache in _caches_on(place):
+        for cache in caches_on(place):
             cache.release()
         blocks.collect()
 
@@ -94,7 +88,7 @@ class Workspace(Op[ReferenceKernels]):
         """Allocate again what was released. KV caches come back empty."""
         place = _parsed(device)
         check_outside_capture("retake the workspace", self._device(place))
-        for cache in _caches_on(place):
+        for cache in caches_on(place):
             cache.retake()
         scratch.retake(place)
 
@@ -116,7 +110,8 @@ class Workspace(Op[ReferenceKernels]):
     ) -> None:
         check_counter(counter, key.size(2), block)
         blocks.protect(block)
-        self.kernels.append(block, dense_rows(key), dense_rows(value), end, counter)
+        key, value = apart(dense_rows(key), block), apart(dense_rows(value), block)
+        self.kernels.append(block, key, value, end, apart(counter, block))
 
     def _device(self, device: Device | None) -> torch.device:
         return _parsed(device or self._device_type) or torch.get_default_device()
@@ -125,6 +120,13 @@ class Workspace(Op[ReferenceKernels]):
 def dense_rows(tensor: Tensor) -> Tensor:
     """The tensor, copied only if its last dimension has gaps, which the kernels cannot read."""
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def apart(source: MaybeTensor, block: Tensor) -> MaybeTensor:
+    """A kernel's input, copied if it lies in the block that the kernel writes."""
+    if source is not None and 0 <= source.data_ptr() - block.data_ptr() < block.nbytes:
+        return source.clone()
+    return source
 
 
 def _parsed(device: Device | None) -> torch.device | None:
@@ -140,11 +142,6 @@ def _checked_dtype(dtype: torch.dtype) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise InputError(f"dtype must be a torch.dtype such as torch.float16, not {dtype!r}.")
     return dtype
-
-
-def _caches_on(device: torch.device | None) -> list[KVCache]:
-    with _lock:
-        return [cache for cache in _caches if memory.covers(device, cache.device)]
 
 
 _registered = define(

@@ -9,6 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from opbuild.errors import InputError
+
 ALIGNMENT = 256
 
 
@@ -31,30 +33,28 @@ def covers(wanted: torch.device | None, device: torch.device) -> bool:
 
 def aligned_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.empty`, starting at a multiple of ALIGNMENT."""
+    nbytes = math.prod(shape) * dtype.itemsize + ALIGNMENT
+    if max(nbytes, *shape, 0) >= 2**63:
+        raise InputError(f"{list(shape)} {dtype} is more than any memory holds. Check the sizes.")
     if device.type != "cpu":
         tensor = torch.empty(shape, dtype=dtype, device=device)
         if tensor.data_ptr() % ALIGNMENT == 0:
             return tensor
         del tensor
-    nbytes = math.prod(shape) * dtype.itemsize + ALIGNMENT
     storage = torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
-    return tensor_at(storage, -storage.data_ptr() % ALIGNMENT, shape, dtype, device)
+    offset = -storage.data_ptr() % ALIGNMENT // dtype.itemsize
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape)  # type: ignore[call-overload,no-any-return]
 
 
 def tensor_at(
-    storage: torch.UntypedStorage,
-    offset: int,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
+    storage: torch.UntypedStorage, offset: int, shape: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
-    """A tensor that starts `offset` bytes into a storage.
+    """A tensor that starts `offset` bytes into a storage, and keeps it alive.
 
-    Unlike a slice of one base tensor, it shares no version counter or autograd history with
-    its neighbours.
+    It has a storage of its own, so that resizing, saving or sharing it cannot reach its neighbours.
     """
-    tensor = torch.empty(0, dtype=dtype, device=device)
-    return tensor.set_(storage, offset // dtype.itemsize, shape)  # type: ignore[call-overload,no-any-return]
+    own = storage[offset : offset + math.prod(shape) * dtype.itemsize]
+    return torch.empty(0, dtype=dtype, device=own.device).set_(own, 0, shape)  # type: ignore[call-overload,no-any-return]
 
 
 @cache

@@ -1,12 +1,13 @@
 """One bump arena for each device and stream.
 
-A tensor shares its arena's storage, so the storage's reference count says whether any is alive.
+A tensor's storage is a slice of its arena's, whose reference count so says whether any is alive.
 The arena rewinds, and grows, only when none is: it never writes over or moves a live tensor.
 """
 
 from __future__ import annotations
 
 import math
+import os
 import threading
 import time
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from opbuild import _torch
+from opbuild.errors import InputError
 from opbuild.ops.workspace import memory
 from opbuild.ops.workspace.memory import ALIGNMENT
 
@@ -41,35 +43,35 @@ class _Arena:
 
     def take(self, shape: Sequence[int], dtype: torch.dtype, nbytes: int) -> Tensor:
         self.last_used = time.monotonic_ns()
-        self._largest = max(self._largest, nbytes)
         idle = self.storage is None or _torch.storage_owners(self.storage) == self._idle_owners
-        offset = 0 if idle else self._used
-        self.wanted = max(self.wanted, min(offset + nbytes, _MAX_GROWTH * self._largest))
-        if idle and self.wanted > self.capacity:
-            self._allocate_or_forget()
-        self._used = offset + nbytes
-        if self.storage is None or self._used > self.capacity:
-            return memory.aligned_empty(shape, dtype, self.device)
-        return memory.tensor_at(self.storage, self._start + offset, shape, dtype, self.device)
+        offset, largest = 0 if idle else self._used, max(self._largest, nbytes)
+        wanted = max(self.wanted, min(offset + nbytes, _MAX_GROWTH * largest))
+        if idle and wanted > self.capacity:
+            try:
+                self.allocate(wanted)
+            except (RuntimeError, InputError):
+                # Out of memory. The request may still fit alone; if not, later ones must not pay.
+                wanted = largest = self.wanted = self._largest = 0
+        if self.storage is None or offset + nbytes > self.capacity:
+            tensor = memory.aligned_empty(shape, dtype, self.device)
+        else:
+            tensor = memory.tensor_at(self.storage, self._start + offset, shape, dtype)
+        # Only now, so that a request that failed leaves no trace.
+        self._used, self._largest, self.wanted = offset + nbytes, largest, wanted
+        return tensor
 
     def drop(self) -> None:
         self.storage, self.capacity = None, 0
 
-    def allocate(self) -> None:
+    def allocate(self, size: int) -> None:
         self.drop()
         _make_room(self.device)
-        self.storage, self._start = _persistent(self.wanted, self.device, self.stream)
-        self.capacity, self._idle_owners = self.wanted, _torch.storage_owners(self.storage) or 0
-
-    def _allocate_or_forget(self) -> None:
-        try:
-            self.allocate()
-        except RuntimeError:
-            # Out of memory. The request may still fit alone; if not, later ones must not pay.
-            self.wanted = self._largest = 0
+        self.storage, self._start = _persistent(size, self.device, self.stream)
+        self.capacity, self._idle_owners = size, _torch.storage_owners(self.storage) or 0
 
 
 _lock = threading.Lock()
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 _arenas: dict[torch.Stream | torch.device, _Arena] = {}
 
 
@@ -102,7 +104,7 @@ def retake(device: torch.device | None) -> None:
     with _lock:
         for arena in _on(device):
             if arena.storage is None and arena.wanted:
-                arena.allocate()
+                arena.allocate(arena.wanted)
 
 
 def nbytes(device: torch.device | None) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ _WEIGHTS = ("attn_qkvw", "attn_qw", "attn_kw", "attn_vw", "attn_ow")
 _BIASES = ("attn_qkvb", "attn_qb", "attn_kb", "attn_vb", "attn_ob")
 
 _numbering = threading.Lock()
+os.register_at_fork(after_in_child=_numbering._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class DiffusersAttention(nn.Module):

@@ -62,6 +62,11 @@ __attribute__((flatten)) inline void along(int64_t width, const Body& body) {
   if (at < width) body(at, static_cast<int>(width - at) % kLanes);
 }
 
+// The first `count` lanes, and zeros.
+inline Floats only(int count, Floats v) {
+  return Floats{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<float>(count) ? v : Floats{};
+}
+
 inline float total(Floats v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 
 // e to the x for x <= 0, to about one last place; zero where that would be subnormal.

@@ -42,9 +42,12 @@ struct Sums {
   double values = 0, squares = 0;
 };
 
+float median(float a, float b, float c) { return std::max(std::min(a, b), std::min(std::max(a, b), c)); }
+
 // Adds each channel's sums over some pixels to its group's. They are taken around the first pixel,
 // so a large mean costs no precision.
-void add_sums(const Part& part, int64_t pixel, int64_t pixels, const float* offsets, int64_t group_size, Sums* groups) {
+void add_sums(const Part& part, int64_t pixel, int64_t pixels, const double* offsets, int64_t group_size,
+              Sums* groups) {
   std::vector<float> scratch(2 * part.width);
   float *const sums = scratch.data(), *const squares = sums + part.width;
   const Element* const first = part.data + pixel * part.width;
@@ -72,14 +75,20 @@ void group_norm(Tensor head, MaybeTensor tail, MaybeTensor weight, MaybeTensor b
   const Part parts[] = {{elements(head), 0, head.size(1)}, {elements(tail), head.size(1), channels - head.size(1)}};
   const Element *const weights = elements(weight), *const biases = elements(bias);
 
-  std::vector<float> offsets(images * channels), scales(images * channels);
+  // What takes each channel to its group's origin, the group's first value.
+  std::vector<double> offsets(images * channels);
   for (int64_t image = 0; image < images; ++image) {
     const Element* added = elements(input_bias);
     const Element* shifted = shift ? elements(shift) + image % shift->size(0) * shift->stride(0) : nullptr;
-    along(channels, [&](int64_t at, int count) {
-      store(&offsets[image * channels], at, count, load(added, at, count) + load(shifted, at, count));
-    });
+    double origin = 0;
+    for (int64_t c = 0; c < channels; ++c) {
+      const double offset = double{added ? float{added[c]} : 0.f} + (shifted ? float{shifted[c]} : 0.f);
+      const Part& part = parts[c >= parts[1].first];
+      if (c % group_size == 0) origin = offset + float{part.data[image * pixels * part.width + c - part.first]};
+      offsets[image * channels + c] = offset - origin;
+    }
   }
+  std::vector<float> centres(images * channels), scales(images * channels), rests(images * channels);
   std::vector<Sums> sums(images * chunks * groups);
   each_row(images * chunks, kChunkPixels * channels, [&](int64_t index) {
     const int64_t image = index / chunks, first = index % chunks * kChunkPixels;
@@ -100,18 +109,21 @@ void group_norm(Tensor head, MaybeTensor tail, MaybeTensor weight, MaybeTensor b
     for (int64_t c = group * group_size; c < (group + 1) * group_size; ++c) {
       const int64_t at = image * channels + c;
       scales[at] = scale * (weights ? float{weights[c]} : 1.f);
-      offsets[at] = (offsets[at] - mean) * scales[at] + (biases ? float{biases[c]} : 0.f);
+      // Centring comes first: folded into the bias, a large mean would be rounded after it is scaled.
+      centres[at] = mean - offsets[at];
+      rests[at] = (centres[at] - (mean - offsets[at])) * scales[at] + (biases ? float{biases[c]} : 0.f);
     }
   }
   Element* const result = out.data<Element>();
   each_row(images * pixels, channels, [&](int64_t pixel) {
     for (const Part& part : parts) {
-      const float* scale = scales.data() + pixel / pixels * channels + part.first;
-      const float* offset = offsets.data() + pixel / pixels * channels + part.first;
+      const int64_t first = pixel / pixels * channels + part.first;
+      const float *centre = centres.data() + first, *scale = scales.data() + first, *rest = rests.data() + first;
       const Element* from = part.data + pixel * part.width;
       Element* to = result + pixel * channels + part.first;
       along(part.width, [=](int64_t at, int count) {
-        const Floats value = load(from, at, count) * load(scale, at, count) + load(offset, at, count);
+        const Floats centred = load(from, at, count) - load(centre, at, count);
+        const Floats value = centred * load(scale, at, count) + load(rest, at, count);
         store(to, at, count, silu ? swish(value) : value);
       });
     }
@@ -128,19 +140,22 @@ void layer_norm(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor 
   each_row(x.numel() / width, width, [=](int64_t row) {
     const int64_t base = row * width;
     const Element* from = (sums ? sums : inputs) + base;
+    const auto input = [&](int64_t at) { return inputs[base + at] + (sums ? float{residuals[base + at]} : 0.f); };
+    // Values are taken around a typical one, so a large mean costs no precision.
+    const float pivot = Element{median(input(0), input(width / 2), input(width - 1))};
     Floats values = {}, squares = {};
     along(width, [&](int64_t at, int count) {
       if (sums) store(sums, base + at, count, load(inputs, base + at, count) + load(residuals, base + at, count));
-      values += load(from, at, count);
+      values += only(count, load(from, at, count) - pivot);
     });
     const float mean = total(values) / width;
     along(width, [&](int64_t at, int count) {
-      const Floats centred = load(from, at, count) - mean;
-      squares += Floats{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<float>(count) ? centred * centred : Floats{};
+      const Floats centred = only(count, load(from, at, count) - pivot - mean);
+      squares += centred * centred;
     });
     const float scale = 1 / std::sqrt(total(squares) / width + eps);
     along(width, [=](int64_t at, int count) {
-      const Floats normed = (load(from, at, count) - mean) * scale;
+      const Floats normed = (load(from, at, count) - pivot - mean) * scale;
       store(result, base + at, count, (weights ? normed * load(weights, at, count) : normed) + load(biases, at, count));
     });
   });

@@ -211,13 +211,14 @@ __global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) {
   __syncthreads();
   if (clustered) done_with_cluster();
 
-  float scale[V];
+  // The pivot comes off first: folded into the bias, a large mean would be rounded after it is scaled.
+  float scale[V], rest[V];
 #pragma unroll
   for (int j = 0; j < V; ++j) {
     const int g = j < in_first_group ? group : next_group;
     if constexpr (kPass == Pass::kApply) offset[j] -= pivots[g];
     scale[j] = moments[g].y * (p.weight ? weight[j] : 1.f);
-    offset[j] = (offset[j] - moments[g].x) * scale[j] + bias[j];
+    rest[j] = bias[j] - moments[g].x * scale[j];
   }
   Element* const out = p.out + image * p.pixels * p.channels + channel;
   while (true) {
@@ -226,7 +227,7 @@ __global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) {
       if (first + i * rows >= end) break;
       float values[V];
 #pragma unroll
-      for (int j = 0; j < V; ++j) values[j] = held[i][j] * scale[j] + offset[j];
+      for (int j = 0; j < V; ++j) values[j] = (held[i][j] + offset[j]) * scale[j] + rest[j];
       if (p.silu) {
 #pragma unroll
         for (float& value : values) value = swish(value);

@@ -3,6 +3,8 @@
 // Layout: contiguous rows. Tiling: a power-of-two share of a block keeps one row in registers, so a
 // row of 320 leaves no lane idle. Rows that are too wide for that, or ragged, are read three times.
 // Bound: memory, and latency when there are few rows. The variance is taken around the mean.
+//
+// A large mean is rounded as it is summed, so what the centred values add up to, the drift, comes off too.
 #include "launch.cuh"
 
 namespace spatial {
@@ -30,6 +32,11 @@ __device__ float row_sum(float value, int lanes, float* across_warps) {
   return lanes == 64 ? mine[0] + mine[1] : mine[0] + mine[1] + mine[2] + mine[3];
 }
 
+__device__ float scale_of(float squares, float drift, const Rows& p) {
+  const float variance = squares * p.share - drift * drift;
+  return rsqrtf((variance < 0.f ? 0.f : variance) + p.eps);
+}
+
 // The sum is rounded before it is normalised, as it is when the two are separate operations.
 template <int V>
 __device__ Vec<V> add(const Vec<V>& a, const Vec<V>& b) {
@@ -41,7 +48,7 @@ __device__ Vec<V> add(const Vec<V>& a, const Vec<V>& b) {
 
 __global__ void __launch_bounds__(kThreads) layer_norm_kernel(const Rows p) {
   using Wide = Vec<kWide>;
-  __shared__ float across_warps[2][kThreads / 32];
+  __shared__ float across_warps[3][kThreads / 32];
   const int lanes = 1 << p.lane_bits;
   const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> p.lane_bits;
   const int first = (threadIdx.x & (lanes - 1)) * kWide, step = lanes * kWide;
@@ -73,21 +80,23 @@ __global__ void __launch_bounds__(kThreads) layer_norm_kernel(const Rows p) {
     for (int j = 0; j < kWide; ++j) total += x[i][j];
   }
   const float mean = row_sum(total, lanes, across_warps[0]) / p.width;
-  float squares = 0.f;
+  float squares = 0.f, drift = 0.f;
 #pragma unroll
   for (int i = 0, at = first; i < kHeld; ++i, at += step) {
     if (at >= end) break;
 #pragma unroll
-    for (int j = 0; j < kWide; ++j) squares += (x[i][j] - mean) * (x[i][j] - mean);
+    for (int j = 0; j < kWide; ++j) squares += (x[i][j] - mean) * (x[i][j] - mean), drift += x[i][j] - mean;
   }
-  const float scale = rsqrtf(row_sum(squares, lanes, across_warps[1]) * p.share + p.eps);
+  // 16-bit values that lie close together add up exactly in a row that is this short.
+  drift = sizeof(Element) == 4 ? row_sum(drift, lanes, across_warps[2]) / p.width : 0.f;
+  const float scale = scale_of(row_sum(squares, lanes, across_warps[1]), drift, p);
 #pragma unroll
   for (int i = 0, at = first; i < kHeld; ++i, at += step) {
     if (at >= end) break;
     float values[kWide];
 #pragma unroll
     for (int j = 0; j < kWide; ++j) {
-      values[j] = (x[i][j] - mean) * scale * (p.weight ? weight[i][j] : 1.f) + bias[i][j];
+      values[j] = (x[i][j] - mean - drift) * scale * (p.weight ? weight[i][j] : 1.f) + bias[i][j];
     }
     Wide::round(values).store(p.out + base + at);
   }
@@ -95,23 +104,24 @@ __global__ void __launch_bounds__(kThreads) layer_norm_kernel(const Rows p) {
 
 __global__ void __launch_bounds__(kThreads) any_layer_norm_kernel(const Rows p) {
   using One = Vec<1>;
-  __shared__ float across_warps[2][kThreads / 32];
+  __shared__ float across_warps[3][kThreads / 32];
   const int64_t base = int64_t{blockIdx.x} * p.width;
   const auto read = [&](int at) { return add(One::load(p.x + base + at), One::load_or_zero(p.residual, base + at)); };
   await_inputs();
-  float total = 0.f, squares = 0.f;
+  float total = 0.f, squares = 0.f, drift = 0.f;
   for (int at = threadIdx.x; at < p.width; at += kThreads) total += read(at)[0];
   const float mean = row_sum(total, kThreads, across_warps[0]) / p.width;
   for (int at = threadIdx.x; at < p.width; at += kThreads) {
     const float centred = read(at)[0] - mean;
-    squares += centred * centred;
+    squares += centred * centred, drift += centred;
   }
-  const float scale = rsqrtf(row_sum(squares, kThreads, across_warps[1]) * p.share + p.eps);
+  drift = row_sum(drift, kThreads, across_warps[2]) / p.width;
+  const float scale = scale_of(row_sum(squares, kThreads, across_warps[1]), drift, p);
   for (int at = threadIdx.x; at < p.width; at += kThreads) {
     const One x = read(at);
     if (p.residual) x.store(p.sum + base + at);
     const float weight = p.weight ? One::load(p.weight + at)[0] : 1.f;
-    One::round({(x[0] - mean) * scale * weight + One::load_or_zero(p.bias, at)[0]}).store(p.out + base + at);
+    One::round({(x[0] - mean - drift) * scale * weight + One::load_or_zero(p.bias, at)[0]}).store(p.out + base + at);
   }
 }
 

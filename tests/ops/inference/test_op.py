@@ -83,3 +83,13 @@ def test_dequantize_scales_each_column(op, device, seed):
         absmax = awkward(rng, (2, shape[1]), dtype, device)[1]
         out = op.dequantize(weight, absmax)
         torch.testing.assert_close(out, (weight.double() * absmax.double() / 127).to(dtype))
+
+
+def test_rotate_append_can_read_the_cache_that_it_writes(op, workspace, device):
+    def run(prepare):
+        torch.manual_seed(0)
+        cache = small_cache(workspace, device, batch=1, heads=1, max_tokens=600)
+        keys, _ = cache.append(0, *torch.randn(2, 1, 1, 600, 8, device=device))
+        return op.rotate_append(prepare(keys.view(1, 200, 24)), cache, 0, end=500, rotary_dim=8)
+
+    assert all(map(torch.equal, run(lambda view: view), run(torch.clone)))

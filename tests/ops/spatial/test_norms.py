@@ -75,6 +75,37 @@ def test_a_large_mean_costs_the_norms_no_variance(device, side):
     assert (op.layer_norm(rows).cpu() - expected).abs().max() < 2e-3
 
 
+@pytest.mark.parametrize("mean", [1000.1, -30000.7])
+@pytest.mark.parametrize("spread", [0, 1e-5, 1e-2])
+class TestValuesThatLieCloseTogether:
+    """Constant or nearly so: the mean's own rounding would show, as eps is all that divides it."""
+
+    @pytest.mark.parametrize("sizes", IMAGES, ids=str)
+    def test_group_norm(self, op, draw, mean, spread, sizes):
+        x, bias = draw(*sizes[:4], mean=mean, scale=spread * abs(mean)), draw(sizes[1])
+        centred = wide(x)[0] - x.flatten()[0].item()
+        expected = F.group_norm(centred, sizes[4], None) + wide(bias)[0][:, None, None]
+        assert_exact(op.group_norm(x, sizes[4], None, bias), expected, 4)
+
+    @pytest.mark.parametrize("width", [37, 320, 2560, 4096, 100_000])
+    def test_layer_norm(self, draw, mean, spread, width):
+        op, bias = opbuild.load_op("spatial_inference"), draw(width)
+        x = draw(3, width, mean=mean, scale=spread * abs(mean))
+        for total, out in (
+            (x, op.layer_norm(x, None, bias)),
+            op.add_layer_norm(x, x / 3, None, bias),
+        ):
+            centred = wide(total)[0] - total[0, 0].item()
+            assert_exact(out, F.layer_norm(centred, (width,)) + wide(bias)[0], 4)
+
+
+def test_an_outlier_at_the_start_of_a_row_does_not_spoil_its_other_values(device):
+    x = Draw(device, torch.float32)(4, 4096)
+    x[:, 0] = 1e5
+    out = opbuild.load_op("spatial_inference").layer_norm(x)
+    assert_exact(out[:, 1:].contiguous(), F.layer_norm(*wide(x), (4096,))[:, 1:], 2)
+
+
 def test_an_outlier_in_the_corner_does_not_spoil_the_statistics(device):
     x = Draw(device, torch.float32)(1, 16, 100, 100)
     x[0, :, 0, 0] = 1e4

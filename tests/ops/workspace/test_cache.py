@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import random
 
 import pytest
@@ -87,6 +89,42 @@ def test_a_dropped_cache_is_freed_without_the_garbage_collector(workspace, devic
     assert workspace.nbytes() == before + 2 * 2 * 2 * 2 * 8 * 8 * 4
     del cache
     assert workspace.nbytes() == before
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("rows", "end"), [(slice(0, 599), 600), (slice(1, 600), 599)])
+def test_a_cache_can_append_its_own_views(device, portable, rows, end, compiled):
+    workspace = opbuild.load_op("workspace", portable=portable)
+    cache = small_cache(workspace, device, max_tokens=600)
+    keys, values = (held[:, :, rows] for held in cache.append(0, *tokens(600, device)))
+    expected = values.clone(), keys.clone()
+
+    def swap():
+        return cache.append(0, values, keys, end)
+
+    torch.compiler.reset()
+    held = (torch.compile(swap, fullgraph=True, backend="eager") if compiled else swap)()
+    assert all(torch.equal(x[:, :, -599:], y) for x, y in zip(held, expected, strict=True))
+
+
+COPIES = {
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda cache: pickle.loads(pickle.dumps(cache)),
+}
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_holds_the_same_tokens_in_memory_of_its_own(workspace, device, how):
+    cache, first = small_cache(workspace, device), tokens(3, device)
+    cache.append(0, *first)
+    twin, ours, theirs = COPIES[how](cache), tokens(2, device), tokens(1, device)
+    keys, _ = twin.append(0, *ours)
+    assert torch.equal(cache.append(0, *theirs)[0], torch.cat([first[0], theirs[0]], 2))
+    assert torch.equal(keys, torch.cat([first[0], ours[0]], 2))
+    assert keys.data_ptr() % ALIGNMENT == 0 and twin.is_empty(1)
+    workspace.release()
+    assert not twin.is_allocated and not COPIES[how](twin).is_allocated
 
 
 def test_reset_can_keep_a_prefix(workspace, device):

@@ -1,11 +1,16 @@
+import multiprocessing
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
+import opbuild
 from opbuild.errors import InputError
-from opbuild.ops.workspace import ALIGNMENT
+from opbuild.ops.workspace import ALIGNMENT, blocks, cache, scratch
+from tests.ops.inference.helpers import small_cache
 
 DTYPES = [torch.uint8, torch.float16, torch.float32, torch.int64]
 
@@ -67,6 +72,60 @@ def test_a_request_that_cannot_be_met_does_not_spoil_later_ones(workspace, devic
         workspace.scratch((1 << 50,), torch.uint8, device)
     assert workspace.scratch((512,), torch.uint8, device).fill_(1).sum() == 512
     assert workspace.nbytes() == before + 512
+
+
+@pytest.mark.parametrize("busy", [False, True])
+@pytest.mark.parametrize("shape", [(1 << 50,), (1 << 32, 1 << 32), (0, 1 << 70)], ids=str)
+def test_a_refused_request_leaves_no_trace(workspace, device, shape, busy):
+    live = [workspace.scratch((256,), torch.uint8, device)] * busy
+    with pytest.raises((RuntimeError, InputError), match=r"allocate|more than any memory"):
+        workspace.scratch(shape, torch.float32, device)
+    workspace.release()
+    workspace.retake()
+    live.append(workspace.scratch((256,), torch.uint8, device).fill_(1))
+    assert live[-1].sum() == 256
+
+
+def test_what_is_done_to_a_tensors_storage_does_not_reach_its_neighbours(workspace, device):
+    workspace.scratch((4096,), torch.float32, device)
+    first, second = (workspace.scratch((64,), torch.float32, device).fill_(n) for n in (1, 2))
+    assert second.data_ptr() - first.data_ptr() == first.nbytes
+    assert first.untyped_storage().nbytes() == first.nbytes
+    first.untyped_storage().fill_(0)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        first.untyped_storage().resize_(512)
+    assert (second == 2).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_tensors_sent_from_a_worker_keep_their_own_values(cpu):
+    workspace = opbuild.load_op("workspace")
+
+    def collate(n):
+        time.sleep(0.05)  # The previous tensor is sent and dropped, so the arena rewinds.
+        return workspace.scratch((16,), torch.float32).fill_(n)
+
+    loader = DataLoader(range(4), None, num_workers=1, collate_fn=collate)
+    assert [int(tensor[0]) for tensor in list(loader)] == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("module", [blocks, cache, scratch], ids=lambda module: module.__name__)
+def test_a_child_forked_while_another_thread_holds_a_lock_can_work(cpu, module):
+    workspace = opbuild.load_op("workspace")
+
+    def work():
+        workspace.scratch((4,), torch.float32)
+        small_cache(workspace, "cpu")
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(module._lock.acquire).result()
+        child.start()
+        other.submit(module._lock.release).result()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_threads_on_one_stream_never_share_memory(workspace, device):

@@ -15,8 +15,13 @@ CUtensorMap tensor_map(const void* base, const cuuint64_t (&sizes)[kRank],
                        const cuuint32_t (&steps)[kRank], CUtensorMapL2promotion promotion) {
   static const auto encode = [] {
     void* function = nullptr;
+#if CUDART_VERSION < 12050
+    OPBUILD_CUDA_CHECK(
+        cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
+#else
     OPBUILD_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
                                                         cudaEnableDefault));
+#endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const auto swizzle = box[0] == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
