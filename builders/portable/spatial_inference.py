@@ -17,6 +17,6 @@ class SpatialInferenceBuilder(OpBuilder):
 
     def bind(self) -> SpatialInference:
         from opbuild.ops.spatial import SpatialInference
-        from opbuild.ops.spatial.reference import ReferenceKernels
+        from opbuild.ops.spatial.native import Kernels
 
-        return SpatialInference("portable", ReferenceKernels())
+        return SpatialInference("portable", Kernels())

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from opbuild.errors import InputError
 from opbuild.ops.checks import FLOATS, check_count, check_dense, shown
+from opbuild.ops.library import Call
 
 
 def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, absmax: Tensor | None) -> None:
@@ -21,7 +22,7 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, absmax: Tensor 
             "be [in, out]; for an nn.Linear's, pass weight.t()."
         )
     if absmax is not None:
-        check_quantized(weight, absmax)
+        check_dense("absmax", absmax)
     elif weight.dtype == torch.int8:
         raise InputError(
             "linear: an int8 weight needs absmax, the largest magnitude in each output channel."
@@ -41,8 +42,9 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, absmax: Tensor 
             )
 
 
-def check_quantized(weight: Tensor, absmax: Tensor) -> None:
+def dequantize(call: Call) -> None:
     """Refuse anything but an int8 matrix and one range for each of its columns."""
+    weight, absmax = call.weight, call.absmax
     check_dense("weight", weight)
     _check_float("absmax", absmax, 1, "[out]")
     if (
@@ -56,12 +58,13 @@ def check_quantized(weight: Tensor, absmax: Tensor) -> None:
         )
 
 
-def check_split(query: Tensor, key: Tensor, value: Tensor, heads: int, pad_to: int) -> None:
+def split_heads(call: Call) -> None:
     """Refuse tensors that cannot be split into this many heads."""
+    query, heads, pad_to = call.query, call.heads, call.pad_to
     check_count("heads", heads)
     if pad_to != 0:
         check_count("pad_to", pad_to)
-    for name, x in (("query", query), ("key", key), ("value", value)):
+    for name, x in (("query", query), ("key", call.key), ("value", call.value)):
         _check_float(name, x, 3, "[batch, tokens, features]")
         if x.size(2) % heads:
             raise InputError(

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from opbuild.ops.inference import checks
 from opbuild.ops.inference.reference import ReferenceKernels
-from opbuild.ops.library import Op, define, needs_dispatcher
+from opbuild.ops.library import Op, define, operator
 from opbuild.ops.workspace import blocks
 from opbuild.ops.workspace.checks import check_counter
 from opbuild.ops.workspace.front import apart, dense_rows
@@ -32,23 +32,35 @@ class Inference(Op[ReferenceKernels]):
             weight = self.dequantize(weight, absmax)
         return torch.nn.functional.linear(x, weight.t(), bias)
 
+    @operator(
+        "dequantize",
+        check=checks.dequantize,
+        fake=lambda call: call.absmax.new_empty(call.weight.shape),
+        has_kernel=False,
+    )
     def dequantize(self, weight: Tensor, absmax: Tensor) -> Tensor:
         """`weight * absmax / 127` in `absmax`'s dtype, for int8 `[in, out]` and `[out]`."""
-        checks.check_quantized(weight, absmax)
-        if needs_dispatcher(weight, absmax):
-            out: Tensor = _dequantize(weight, absmax, self.backend)
-            return out
-        return self._dequantize(weight, absmax)
+        out = absmax.new_empty(weight.shape)
+        self.kernels.dequantize(dense_rows(weight), absmax.contiguous(), out)
+        return out
 
+    @operator(
+        "split_heads",
+        check=checks.split_heads,
+        fake=lambda call: _heads_for(**call._asdict()),
+        has_kernel=False,
+    )
     def split_heads(
         self, query: Tensor, key: Tensor, value: Tensor, heads: int, pad_to: int = 0
     ) -> Triple:
         """Three `[B, S, heads * D]` as contiguous `[B, heads, S, max(D, pad_to)]`, zero-padded."""
-        checks.check_split(query, key, value, heads, pad_to)
-        if needs_dispatcher(query, key, value):
-            out: Triple = _split_heads(query, key, value, heads, pad_to, self.backend)
-            return out
-        return self._split_heads(query, key, value, heads, pad_to)
+        out = _heads_for(query, key, value, heads, pad_to)
+        q, k, v = (
+            dense_rows(x).unflatten(2, (heads, x.size(2) // heads)).transpose(1, 2)
+            for x in (query, key, value)
+        )
+        self.kernels.split_heads(q, k, v, *out)
+        return out
 
     def rotate_append(
         self,
@@ -79,13 +91,11 @@ class Inference(Op[ReferenceKernels]):
         split = qkv.view(batch, tokens, heads + 2 * cache.heads, cache.head_size).transpose(1, 2)
         query = qkv.new_empty((batch, heads, tokens, cache.head_size))
         rotary = (positions, rotary_dim, bool(interleaved), float(theta))
-        traced = needs_dispatcher(qkv, positions)
+        if qkv.requires_grad:
+            split = split.detach()
 
         def write(block: Tensor, row: int, counter: Tensor | None) -> None:
-            if traced:
-                _rotate_append(split.detach(), query, block, row, counter, *rotary, self.backend)
-            else:
-                self._rotate_append(split, query, block, row, counter, *rotary)
+            self._rotate_append(split, query, block, row, counter, *rotary)
 
         shape = (batch, cache.heads, tokens, cache.head_size)
         keys, values = cache._write(layer, shape, qkv, end, write)
@@ -93,54 +103,35 @@ class Inference(Op[ReferenceKernels]):
             return _cached_attention(query, qkv), keys, values
         return query, keys, values
 
-    def _dequantize(self, weight: Tensor, absmax: Tensor) -> Tensor:
-        out = absmax.new_empty(weight.shape)
-        self.kernels.dequantize(dense_rows(weight), absmax.contiguous(), out)
-        return out
-
-    def _split_heads(self, q: Tensor, k: Tensor, v: Tensor, heads: int, pad_to: int) -> Triple:
-        out = _empty_heads(q, k, v, heads, pad_to)
-        q, k, v = (
-            dense_rows(x).unflatten(2, (heads, x.size(2) // heads)).transpose(1, 2)
-            for x in (q, k, v)
-        )
-        self.kernels.split_heads(q, k, v, *out)
-        return out
-
+    @operator(
+        "rotate_append", fake=lambda call: None, mutates_args=("query", "block"), has_kernel=False
+    )
     def _rotate_append(
-        self, qkv: Tensor, query: Tensor, block: Tensor, end: int, *rest: Any
+        self,
+        qkv: Tensor,
+        query: Tensor,
+        block: Tensor,
+        end: int,
+        counter: Tensor | None,
+        positions: Tensor | None,
+        rotary_dim: int,
+        interleaved: bool,
+        theta: float,
     ) -> None:
-        counter, positions, *rotary = rest
         check_counter(counter, qkv.size(2), block)
         blocks.protect(block)
         places = end, apart(counter, block), apart(positions, block)
+        rotary = rotary_dim, interleaved, theta
         self.kernels.rotate_append(apart(dense_rows(qkv), block), query, block, *places, *rotary)
 
 
-def _empty_heads(q: Tensor, k: Tensor, v: Tensor, heads: int, pad_to: int) -> Triple:
+def _heads_for(query: Tensor, key: Tensor, value: Tensor, heads: int, pad_to: int) -> Triple:
     def empty(x: Tensor) -> Tensor:
         return x.new_empty((x.size(0), heads, x.size(1), max(x.size(2) // heads, pad_to)))
 
-    return empty(q), empty(k), empty(v)
+    return empty(query), empty(key), empty(value)
 
 
-_dequantize = define(
-    "dequantize(Tensor weight, Tensor absmax, str backend) -> Tensor",
-    lambda weight, absmax, backend: Inference.of(backend)._dequantize(weight, absmax),
-    lambda weight, absmax, backend: absmax.new_empty(weight.shape),
-)
-_split_heads = define(
-    "split_heads(Tensor q, Tensor k, Tensor v, int heads, int pad_to, str backend)"
-    " -> (Tensor, Tensor, Tensor)",
-    lambda *arguments: Inference.of(arguments[-1])._split_heads(*arguments[:-1]),
-    lambda *arguments: _empty_heads(*arguments[:-1]),
-)
-_rotate_append = define(
-    "rotate_append(Tensor qkv, Tensor(a!) query, Tensor(b!) block, SymInt end, Tensor? counter,"
-    " Tensor? positions, int rotary_dim, bool interleaved, float theta, str backend) -> ()",
-    lambda *arguments: Inference.of(arguments[-1])._rotate_append(*arguments[:-1]),
-    lambda *arguments: None,
-)
 # An op that writes its arguments has no autograd node. This one links the queries to their source,
 # so that backward raises instead of leaving the source's gradient out.
 _cached_attention = define(

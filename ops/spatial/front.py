@@ -1,26 +1,24 @@
-"""The spatial op's public methods: they check a call and hand it to a back end."""
+"""The spatial op's methods. Each body is the reference, which runs where no kernel does."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from opbuild import _torch
-from opbuild.errors import InputError
-from opbuild.ops.checks import FLOATS, check_count
-from opbuild.ops.library import Op, define, needs_dispatcher
-from opbuild.ops.spatial import checks, reference
-from opbuild.ops.spatial.checks import check_affine, check_input, check_like
-from opbuild.ops.spatial.layout import new_image
-from opbuild.ops.spatial.reference import ReferenceKernels, Shortcut
+from opbuild.ops.checks import FLOATS
+from opbuild.ops.library import Op, needs_dispatcher, operator
+from opbuild.ops.spatial import checks, layout
+from opbuild.ops.spatial.layout import Shortcut, convolve, join
+from opbuild.ops.spatial.native import Kernels
 
-_REFERENCE = ReferenceKernels()
+_LAST = torch.channels_last
 
 
-class SpatialInference(Op[ReferenceKernels]):
+class SpatialInference(Op[Kernels]):
     """Fused pieces of UNets, VAEs and text encoders, for inference in fp16, bf16 and fp32.
 
     Images are `[N, C, H, W]` and come back channels-last. Inputs may have any strides, but are
@@ -37,6 +35,7 @@ class SpatialInference(Op[ReferenceKernels]):
         """Whether `linear` and `conv2d` of such a tensor add a residual without a pass for it."""
         return self.kernels.has_epilogues(x.dtype, x.device)
 
+    @operator("spatial_group_norm", check=checks.group_norm, fake=layout.normed)
     def group_norm(
         self,
         x: Tensor,
@@ -54,30 +53,25 @@ class SpatialInference(Op[ReferenceKernels]):
 
         `input_bias` is `[C]`, as a convolution's; `shift` is `[N or 1, C]`, as a time embedding.
         """
-        op = "group_norm"
-        check_input(op, x, image=True)
-        check_like(op, "skip", skip, x, (x.size(0), None, x.size(2), x.size(3)))
-        channels = x.size(1) if skip is None else x.size(1) + skip.size(1)
-        check_count("groups", groups, op=op)
-        if channels % groups:
-            raise InputError(f"group_norm: {groups} groups do not divide {channels} channels.")
-        check_affine(op, x, channels, weight, bias, eps)
-        check_like(op, "input_bias", input_bias, x, (channels,))
-        shared = isinstance(shift, Tensor) and shift.shape[:1] == (1,)
-        check_like(op, "shift", shift, x, (1 if shared else x.size(0), channels))
-        arguments = x, groups, weight, bias, float(eps), skip, input_bias, shift, bool(silu)
-        out: Tensor = self._run(op, *arguments)
-        return out
+        y = join(x, skip).float().contiguous()
+        for added in (input_bias, shift):
+            if added is not None:
+                y = y + added[..., None, None]
+        # torch folds the mean into the bias, where a large one is rounded after it is scaled.
+        y = torch.unflatten(y, 1, (groups, y.size(1) // groups))
+        y = (y - y.mean((2, 3, 4), keepdim=True)).flatten(1, 2)
+        weight, bias = (None if t is None else t.float() for t in (weight, bias))
+        y = torch.group_norm(y, groups, weight, bias, eps)
+        return (F.silu(y) if silu else y).to(x.dtype).contiguous(memory_format=_LAST)
 
+    @operator("spatial_layer_norm", check=checks.layer_norm)
     def layer_norm(
         self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
     ) -> Tensor:
         """LayerNorm over the last dimension."""
-        check_input("layer_norm", x, image=False)
-        check_affine("layer_norm", x, x.size(-1), weight, bias, eps)
-        out: Tensor = self._run("layer_norm", x, weight, bias, float(eps))
-        return out
+        return F.layer_norm(x, x.shape[-1:], weight, bias, eps).contiguous()
 
+    @operator("spatial_add_layer_norm", check=checks.add_layer_norm)
     def add_layer_norm(
         self,
         x: Tensor,
@@ -87,26 +81,24 @@ class SpatialInference(Op[ReferenceKernels]):
         eps: float = 1e-5,
     ) -> tuple[Tensor, Tensor]:
         """`x + residual`, and the LayerNorm of that sum."""
-        op = "add_layer_norm"
-        check_input(op, x, image=False)
-        if residual is None:
-            raise InputError("add_layer_norm: residual is None. Without one, call layer_norm.")
-        check_like(op, "residual", residual, x, x.shape)
-        check_affine(op, x, x.size(-1), weight, bias, eps)
-        total, out = self._run(op, x, residual, weight, bias, float(eps))
-        return total, out
+        total = (x + residual).contiguous()
+        return total, F.layer_norm(total, x.shape[-1:], weight, bias, eps)
 
+    @operator("spatial_activation", check=checks.activation)
     def activation(self, x: Tensor, name: str) -> Tensor:
         """One of "silu", "gelu", "quick_gelu" and "geglu"."""
-        check_input("activation", x, image=False)
-        checks.activated_width("activation", x.size(-1), name or "")
-        out: Tensor = self._run("activation", x, name)
-        return out
+        if name == "geglu":
+            half = x.size(-1) // 2
+            return (x[..., :half] * F.gelu(x[..., half:])).contiguous()
+        if name == "quick_gelu":
+            return (x * torch.sigmoid(1.702 * x)).contiguous()
+        return (F.silu(x) if name == "silu" else F.gelu(x)).contiguous()
 
     def geglu(self, x: Tensor) -> Tensor:
         """The first half of the last dimension times the exact GELU of the second half."""
         return self.activation(x, "geglu")
 
+    @operator("spatial_bias_add", check=checks.bias_add)
     def bias_add(
         self,
         x: Tensor,
@@ -118,27 +110,19 @@ class SpatialInference(Op[ReferenceKernels]):
 
         Biases run along the channels when `x` has four dimensions, and else along the last.
         """
-        op = "bias_add"
-        check_input(op, x, image=False)
-        width = x.size(1 if x.dim() == 4 else -1)
-        check_like(op, "bias", bias, x, (width,))
-        check_like(op, "residual", residual, x, x.shape)
-        check_like(op, "residual_bias", residual_bias, x, (width,))
-        out: Tensor = self._run(op, x, bias, residual, residual_bias)
-        return out
+        out = x.clone(memory_format=_LAST if x.dim() == 4 else torch.contiguous_format)
+        for added in (bias, residual_bias):
+            if added is not None:
+                out += added[:, None, None] if x.dim() == 4 else added
+        return out if residual is None else out.add_(residual)
 
+    @operator("spatial_upsample_nearest", check=checks.upsample_nearest, fake=layout.resampled)
     def upsample_nearest(self, x: Tensor, size: Sequence[int] | None = None) -> Tensor:
         """Nearest-neighbour resampling to `(height, width)`; twice the size by default."""
-        op = "upsample_nearest"
-        check_input(op, x, image=True)
-        size = (2 * x.size(2), 2 * x.size(3)) if size is None else size
-        if not isinstance(size, (tuple, list)) or len(size) != 2:
-            raise InputError(f"{op}: size must be (height, width), not {size!r}.")
-        for length in (*size, *x.shape[1:]):
-            check_count("each size", length, op=op)
-        out: Tensor = self._run(op, x, *size)
-        return out
+        out: Tensor = F.interpolate(x, size=layout.new_size(x, size), mode="nearest")
+        return out.contiguous(memory_format=_LAST)
 
+    @operator("spatial_timestep_embedding", check=checks.timestep_embedding)
     def timestep_embedding(
         self,
         timesteps: Tensor,
@@ -152,16 +136,13 @@ class SpatialInference(Op[ReferenceKernels]):
 
         Frequency `i` of `width / 2` is `scale * 10000 ** (-i / (width / 2 - shift))`.
         """
-        op = "timestep_embedding"
-        if not isinstance(timesteps, Tensor) or timesteps.dim() != 1:
-            raise InputError(f"{op}: timesteps must be a tensor of one dimension.")
-        check_count("width", width, 2, op=op)
-        if width % 2 or width // 2 == shift:
-            raise InputError(f"{op}: width must be even and not twice the shift, and is {width}.")
-        arguments = timesteps.float(), width, bool(cos_first), float(shift), float(scale)
-        out: Tensor = self._run(op, *arguments)
-        return out
+        half = width // 2
+        steps = torch.arange(half, dtype=torch.float32, device=timesteps.device)
+        angles = scale * (timesteps[:, None] * torch.exp(-math.log(10000) * steps / (half - shift)))
+        waves = (angles.cos(), angles.sin()) if cos_first else (angles.sin(), angles.cos())
+        return torch.cat(waves, -1)
 
+    @operator("spatial_linear", check=checks.linear, fake=layout.projected)
     def linear(
         self,
         x: Tensor,
@@ -172,30 +153,25 @@ class SpatialInference(Op[ReferenceKernels]):
         residual: Tensor | None = None,
     ) -> Tensor:
         """`x @ weight.T + bias`, then an activation or a residual add."""
-        check_input("linear", x, image=False)
-        checks.check_layer("linear", x, weight, bias)
-        width = checks.activated_width("linear", weight.size(0), activation)
-        check_like("linear", "residual", residual, x, (*x.shape[:-1], width))
-        if activation is not None and residual is not None:
-            raise InputError("linear: pass an activation or a residual, not both.")
-        out: Tensor = self._run("linear", x, weight, bias, activation, residual)
-        return out
+        out = F.linear(x, weight, bias).contiguous()
+        if activation is not None:
+            return self.activation(out, activation)
+        return out if residual is None else out.add_(residual)
 
+    # No operator, as the results of one may not share memory.
     def linears(
         self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] | None = None
     ) -> list[Tensor]:
         """Several linear layers of one input. The results may be columns of one matrix."""
-        check_input("linears", x, image=False)
         biases = [None] * len(weights) if biases is None else biases
-        if len(biases) != len(weights):
-            raise InputError(f"linears: {len(weights)} weights came with {len(biases)} biases.")
-        for weight, bias in zip(weights, biases, strict=True):
-            checks.check_layer("linears", x, weight, bias)
-        if needs_dispatcher(x, *weights, *biases) or not (weights and _filled(x, *weights)):
-            return [self.linear(x, w, b) for w, b in zip(weights, biases, strict=True)]
-        outs: list[Tensor] = _compute(self.kernels, "linears", (x, weights, biases))
-        return outs
+        checks.linears(x, weights, biases)
+        direct = not needs_dispatcher(x, *weights, *biases)
+        outs = direct and self.kernels.linears(x, weights, biases)
+        return outs or [self.linear(x, w, b) for w, b in zip(weights, biases, strict=True)]
 
+    @operator(
+        "spatial_conv2d", check=checks.conv2d, fake=layout.convolved, types={"padding": "SymInt[]"}
+    )
     def conv2d(
         self,
         x: Tensor,
@@ -206,88 +182,14 @@ class SpatialInference(Op[ReferenceKernels]):
         padding: int | tuple[int, int] = 0,
         upsample: bool = False,
         residual: Tensor | None = None,
-        shortcut: reference.Shortcut | None = None,
+        shortcut: layout.Shortcut | None = None,
     ) -> Tensor:
         """A convolution, plus a residual or a 1x1 `Shortcut` convolution of another input.
 
         `padding` is the zeros `(before, after)` along both axes. `upsample` doubles the size of
         `x` first, by nearest neighbours.
         """
-        if not isinstance(padding, tuple) or len(padding) != 2:
-            padding = (padding, padding)
-        if shortcut is not None and not isinstance(shortcut, Shortcut):
-            raise InputError("conv2d: shortcut must be an op.Shortcut(x, weight, bias).")
-        arguments = x, weight, bias, stride, padding, bool(upsample), residual
-        checks.check_convolution(*arguments, shortcut)
-        second = (None,) * 4 if shortcut is None else tuple(shortcut)
-        out: Tensor = self._run("conv2d", *arguments, *second)
-        return out
-
-    def _run(self, name: str, *arguments: Any) -> Any:
-        tensors = [a for a in arguments if isinstance(a, Tensor)]
-        if needs_dispatcher(*tensors):
-            return _OPS[name](*arguments, self.backend)
-        return _compute(self.kernels if _filled(*tensors) else _REFERENCE, name, arguments)
-
-
-def _filled(*tensors: Tensor) -> bool:
-    return all(map(Tensor.numel, tensors))
-
-
-def _compute(kernels: ReferenceKernels, name: str, arguments: Sequence[Any]) -> Any:
-    if name == "conv2d":
-        x, weight, bias, stride, padding, upsample, residual, *second = arguments
-        shortcut = None if second[0] is None else Shortcut(*second)
-        arguments = x, weight, bias, stride, tuple(padding), upsample, residual, shortcut
-    if _torch.any_autocast():
-        # A back end's torch calls would change dtype, and its kernels would not.
-        with torch.autocast(arguments[0].device.type, enabled=False):
-            return getattr(kernels, name)(*arguments)
-    return getattr(kernels, name)(*arguments)
-
-
-def _define(name: str, fake: Callable[..., Any]) -> Any:
-    def run(*arguments: Any) -> Any:
-        filled = _filled(*[a for a in arguments if isinstance(a, Tensor)])
-        kernels = SpatialInference.of(arguments[-1]).kernels if filled else _REFERENCE
-        return _compute(kernels, name, arguments[:-1])
-
-    method = getattr(_REFERENCE, name)
-    schema = _CONV2D if name == "conv2d" else torch.library.infer_schema(method, mutates_args=())
-    return define(f"spatial_{name}" + schema.replace(") ->", ", str backend) ->"), run, fake)
-
-
-def _like(x: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-def _normed(x: Tensor, *rest: Any) -> Tensor:
-    more = 0 if rest[4] is None else rest[4].size(1)
-    return new_image(x, x.size(0), x.size(1) + more, x.size(2), x.size(3))
-
-
-def _activated(x: Tensor, width: int, activation: str | None) -> Tensor:
-    return x.new_empty((*x.shape[:-1], width // 2 if activation == "geglu" else width))
-
-
-def _convolved(x: Tensor, weight: Tensor, _: object, *rest: Any) -> Tensor:
-    return new_image(x, x.size(0), weight.size(0), *checks.convolved_size(x, weight, *rest[:3]))
-
-
-_CONV2D = (
-    "(Tensor x, Tensor weight, Tensor? bias, int stride, int[] padding, bool upsample, "
-    "Tensor? residual, Tensor? shortcut, Tensor? shortcut_weight, Tensor? shortcut_bias, "
-    "Tensor? skip) -> Tensor"
-)
-_FAKES: dict[str, Callable[..., Any]] = {
-    "group_norm": _normed,
-    "layer_norm": _like,
-    "add_layer_norm": lambda x, *_: (_like(x), _like(x)),
-    "activation": lambda x, name, _: _activated(x, x.size(-1), name),
-    "bias_add": lambda x, *_: new_image(x, *x.shape) if x.dim() == 4 else _like(x),
-    "upsample_nearest": lambda x, h, w, _: new_image(x, x.size(0), x.size(1), h, w),
-    "timestep_embedding": lambda t, width, *_: t.new_empty((t.size(0), width)),
-    "linear": lambda x, weight, _, activation, *__: _activated(x, weight.size(0), activation),
-    "conv2d": _convolved,
-}
-_OPS = {name: _define(name, fake) for name, fake in _FAKES.items()}
+        out = convolve(self.upsample_nearest(x) if upsample else x, weight, bias, stride, padding)
+        if shortcut is not None:
+            residual = F.conv2d(join(shortcut.x, shortcut.skip), shortcut.weight, shortcut.bias)
+        return out if residual is None else out.add_(residual)

@@ -1,15 +1,32 @@
-"""The memory layouts that the kernels read: dense, and starting at a multiple of 16 bytes."""
+"""The shapes of results, and the layouts that kernels read: dense, and aligned to 16 bytes."""
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from opbuild.ops.library import Call
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, None, Tensor | None)
 
+# Kernels know an activation by its place here.
+ACTIVATIONS = (None, "silu", "gelu", "quick_gelu", "geglu")
+
 _LAST = torch.channels_last
+
+
+class Shortcut(NamedTuple):
+    """A 1x1 convolution of another input, added to the result of `conv2d`."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    skip: Tensor | None = None
+    """More input channels, after those of `x`."""
 
 
 def rows(x: MaybeTensor) -> MaybeTensor:
@@ -30,3 +47,48 @@ def new_image(like: Tensor, images: int, channels: int, height: int, width: int)
     """An empty channels-last image with the dtype and device of `like`."""
     size = (images, channels, height, width)
     return torch.empty(size, dtype=like.dtype, device=like.device, memory_format=_LAST)
+
+
+def join(x: Tensor, skip: Tensor | None) -> Tensor:
+    return x if skip is None else torch.cat((x, skip), 1)
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: Any) -> Tensor:
+    """torch's convolution, with `(before, after)` padding and a channels-last result."""
+    if padding[0] != padding[1]:
+        x, padding = F.pad(x, padding * 2), (0, 0)
+    return F.conv2d(x, weight, bias, stride, padding[0]).contiguous(memory_format=_LAST)
+
+
+def normed(call: Call) -> Tensor:
+    images, channels, height, width = call.x.shape
+    more = 0 if call.skip is None else call.skip.size(1)
+    return new_image(call.x, images, channels + more, height, width)
+
+
+def new_size(x: Tensor, size: Sequence[int] | None) -> Sequence[int]:
+    return (2 * x.size(2), 2 * x.size(3)) if size is None else size
+
+
+def resampled(call: Call) -> Tensor:
+    return new_image(call.x, call.x.size(0), call.x.size(1), *new_size(call.x, call.size))
+
+
+def activated(x: Tensor, width: int, activation: str | None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], width // 2 if activation == "geglu" else width))
+
+
+def projected(call: Call) -> Tensor:
+    return activated(call.x, call.weight.size(0), call.activation)
+
+
+def convolved_size(call: Call) -> tuple[int, int]:
+    (_, _, height, width), (_, _, down, across) = call.x.shape, call.weight.shape
+    scale, added, stride = 2 if call.upsample else 1, call.padding[0] + call.padding[1], call.stride
+    return (height * scale + added - down) // stride + 1, (
+        width * scale + added - across
+    ) // stride + 1
+
+
+def convolved(call: Call) -> Tensor:
+    return new_image(call.x, call.x.size(0), call.weight.size(0), *convolved_size(call))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opbuild.ops.spatial.layout import image, new_image, rows
-from opbuild.ops.spatial.reference import ACTIVATIONS, ReferenceKernels
+from opbuild.ops.library import Call
+from opbuild.ops.spatial import layout
+from opbuild.ops.spatial.layout import ACTIVATIONS, image, new_image, rows
 
 VARIANTS = {
     torch.float16: {"ELEMENT_BITS": 16, "BF16": 0},
@@ -34,7 +35,21 @@ class Libraries(dict[torch.dtype, Any]):
         return [] if dtype in self else [partial(self.__getitem__, dtype)]
 
 
-class NativeKernels(ReferenceKernels):
+class Kernels:
+    """The portable back end. Others add methods of the front's names, which take a `Call`."""
+
+    def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
+        return []
+
+    def has_epilogues(self, dtype: torch.dtype, device: torch.device) -> bool:
+        return False
+
+    def linears(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> list[Tensor]:
+        """Empty if the layers should run one by one."""
+        return []
+
+
+class NativeKernels(Kernels):
     """Norms and element-wise work in native code; GEMMs stay with torch's libraries."""
 
     def __init__(self, build: Callable[..., Any]) -> None:
@@ -47,62 +62,44 @@ class NativeKernels(ReferenceKernels):
         """The device's own arguments to `group_norm`; None if its kernel cannot serve the call."""
         return ()
 
-    def group_norm(
-        self,
-        x: Tensor,
-        groups: int,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        eps: float,
-        skip: Tensor | None,
-        input_bias: Tensor | None,
-        shift: Tensor | None,
-        silu: bool,
-    ) -> Tensor:
-        channels = x.size(1) if skip is None else x.size(1) + skip.size(1)
-        launch = self.norm_launch(x, channels, groups)
+    def group_norm(self, call: Call) -> Any:
+        x, out = image(call.x), layout.normed(call)
+        launch = self.norm_launch(x, out.size(1), call.groups)
         if launch is None:
-            return super().group_norm(x, groups, weight, bias, eps, skip, input_bias, shift, silu)
-        out = new_image(x, x.size(0), channels, x.size(2), x.size(3))
-        added = rows(weight), rows(bias), rows(input_bias), _shift_rows(shift)
-        library = self.libraries[x.dtype]
-        library.group_norm(image(x), image(skip), *added, out, groups, eps, silu, *launch)
+            return NotImplemented
+        added = rows(call.weight), rows(call.bias), rows(call.input_bias), _shift_rows(call.shift)
+        options = call.groups, call.eps, call.silu
+        self.libraries[x.dtype].group_norm(x, image(call.skip), *added, out, *options, *launch)
         return out
 
-    def layer_norm(
-        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-    ) -> Tensor:
-        out = torch.empty_like(x := rows(x))
-        self.libraries[x.dtype].layer_norm(x, None, rows(weight), rows(bias), None, out, eps)
+    def layer_norm(self, call: Call, residual: Any = None, total: Any = None) -> Tensor:
+        out = torch.empty_like(x := rows(call.x))
+        affine = rows(call.weight), rows(call.bias)
+        self.libraries[x.dtype].layer_norm(x, residual, *affine, total, out, call.eps)
         return out
 
-    def add_layer_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        total, out = torch.empty_like(x := rows(x)), torch.empty_like(x)
-        self.libraries[x.dtype].layer_norm(
-            x, rows(residual), rows(weight), rows(bias), total, out, eps
-        )
-        return total, out
+    def add_layer_norm(self, call: Call) -> tuple[Tensor, Tensor]:
+        total = torch.empty_like(residual := rows(call.residual))
+        return total, self.layer_norm(call, residual, total)
 
-    def activation(self, x: Tensor, name: str) -> Tensor:
-        out = x.new_empty((*x.shape[:-1], x.size(-1) // 2) if name == "geglu" else x.shape)
-        self.libraries[x.dtype].activation(rows(x), out, ACTIVATIONS.index(name))
+    def activation(self, call: Call) -> Tensor:
+        out = layout.activated(x := rows(call.x), x.shape[-1], call.name)
+        self.libraries[x.dtype].activation(x, out, ACTIVATIONS.index(call.name))
         return out
 
-    def bias_add(
-        self, x: Tensor, bias: Tensor | None, residual: Tensor | None, residual_bias: Tensor | None
-    ) -> Tensor:
+    def bias_add(self, call: Call) -> Tensor:
+        x: Tensor = call.x
         if x.dim() == 4:
-            x, residual, out, width = image(x), image(residual), new_image(x, *x.shape), x.size(1)
+            dense, out, width = image, new_image(x, *x.shape), x.shape[1]
         else:
-            x, residual, out, width = rows(x), rows(residual), x.new_empty(x.shape), x.size(-1)
-        self.libraries[x.dtype].bias_add(x, rows(bias), residual, rows(residual_bias), out, width)
+            dense, out, width = rows, x.new_empty(x.shape), x.shape[-1]
+        added = rows(call.bias), dense(call.residual), rows(call.residual_bias)
+        self.libraries[x.dtype].bias_add(dense(x), *added, out, width)
         return out
 
-    def upsample_nearest(self, x: Tensor, height: int, width: int) -> Tensor:
-        out = new_image(x, x.size(0), x.size(1), height, width)
-        self.libraries[x.dtype].upsample_nearest(image(x), out)
+    def upsample_nearest(self, call: Call) -> Tensor:
+        out = layout.resampled(call)
+        self.libraries[out.dtype].upsample_nearest(image(call.x), out)
         return out
 
 

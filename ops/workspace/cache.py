@@ -116,6 +116,9 @@ class KVCache:
                 f"KV cache: key is {shown(key)}, and value is {shown(value)}. Make them alike."
             )
 
+        if key.requires_grad or value.requires_grad:
+            key, value = key.detach(), value.detach()
+
         def write(block: Tensor, row: int, counter: Tensor | None) -> None:
             self._workspace._append(block, key, value, row, counter)
 

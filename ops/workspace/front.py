@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opbuild.errors import InputError
 from opbuild.ops.checks import require_positive
-from opbuild.ops.library import Op, define, needs_dispatcher
+from opbuild.ops.library import Op, needs_dispatcher, operator
 from opbuild.ops.workspace import blocks, scratch
 from opbuild.ops.workspace.cache import KVCache, caches_on
 from opbuild.ops.workspace.checks import check_counter, check_outside_capture
@@ -97,15 +97,8 @@ class Workspace(Op[ReferenceKernels]):
         blocks.collect()
         return scratch.nbytes(_parsed(device)) + blocks.nbytes(_parsed(device))
 
+    @operator("cache_append", fake=lambda call: None, mutates_args=("block",), has_kernel=False)
     def _append(
-        self, block: Tensor, key: Tensor, value: Tensor, end: int, counter: Tensor | None
-    ) -> None:
-        if needs_dispatcher(key, value, counter):
-            _registered(block, key.detach(), value.detach(), end, counter, self.backend)
-        else:
-            self._run(block, key, value, end, counter)
-
-    def _run(
         self, block: Tensor, key: Tensor, value: Tensor, end: int, counter: Tensor | None
     ) -> None:
         check_counter(counter, key.size(2), block)
@@ -142,11 +135,3 @@ def _checked_dtype(dtype: torch.dtype) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise InputError(f"dtype must be a torch.dtype such as torch.float16, not {dtype!r}.")
     return dtype
-
-
-_registered = define(
-    "cache_append(Tensor(a!) block, Tensor key, Tensor value, SymInt end, Tensor? counter,"
-    " str backend) -> ()",
-    lambda *arguments: Workspace.of(arguments[-1])._run(*arguments[:-1]),
-    lambda *arguments: None,
-)

@@ -20,7 +20,7 @@ namespace {
 constexpr int64_t kGrain = 16384;     // Elements that are worth a thread.
 constexpr int64_t kChunkPixels = 64;  // Summed in float, before the sums go on in double.
 
-// In the order of ACTIVATIONS in reference.py.
+// In the order of ACTIVATIONS in layout.py.
 enum Activation { kNone, kSilu, kGelu, kQuickGelu, kGeglu };
 
 const Element* elements(const MaybeTensor& tensor) { return tensor ? tensor->data<Element>() : nullptr; }

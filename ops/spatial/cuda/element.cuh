@@ -25,7 +25,7 @@ __device__ inline void await_inputs() {
 // Safe before await_inputs(): L2 is coherent, so a later write to the line is still seen.
 __device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// In the order of ACTIVATIONS in reference.py.
+// In the order of ACTIVATIONS in layout.py.
 enum Activation : int { kNone, kSilu, kGelu, kQuickGelu, kGeglu };
 
 constexpr float kLog2E = 1.4426950408889634f;

@@ -11,12 +11,20 @@ import torch
 from torch import Tensor
 
 from opbuild.ops.gpu import HOPPER, gpu_of
-from opbuild.ops.spatial.checks import convolved_size
+from opbuild.ops.library import Call
 from opbuild.ops.spatial.cuda.norm_plan import plan_norm
 from opbuild.ops.spatial.hopper.plan import BAND, DEPTH, MANY_LAYERS, Problem, plan
-from opbuild.ops.spatial.layout import image, new_image, rows
+from opbuild.ops.spatial.layout import (
+    ACTIVATIONS,
+    Shortcut,
+    convolve,
+    convolved_size,
+    image,
+    join,
+    new_image,
+    rows,
+)
 from opbuild.ops.spatial.native import Libraries, NativeKernels
-from opbuild.ops.spatial.reference import ACTIVATIONS, Shortcut, join
 
 _PACK = 8  # Elements in 16 bytes, which TMA wants between pixels.
 _MAX_PIXELS = 2**28  # The kernel counts pixels in 32 bits, four to one when it upsamples.
@@ -53,40 +61,31 @@ class CudaKernels(NativeKernels):
         size = images, groups, chosen.chunks, 2
         return *chosen[:3], x.new_empty(size, dtype=torch.float32) if chosen.two_passes else None
 
-    def timestep_embedding(
-        self, timesteps: Tensor, width: int, cos_first: bool, shift: float, scale: float
-    ) -> Tensor:
+    def timestep_embedding(self, call: Call) -> Tensor:
         # Every build holds this kernel, so take one that exists rather than compile another.
         library = self.libraries[next(iter(self.libraries), torch.float32)]
-        out = timesteps.new_empty((timesteps.size(0), width))
-        library.timestep_embedding(timesteps, out, cos_first, shift, scale)
+        out: Tensor = call.timesteps.new_empty((call.timesteps.size(0), call.width))
+        library.timestep_embedding(call.timesteps, out, call.cos_first, call.shift, call.scale)
         return out
 
     def _takes(self, x: Tensor, weights: Sequence[Tensor], multiple: int = BAND) -> bool:
+        depth = x.shape[-1]
         return (
             self.has_epilogues(x.dtype, x.device)
-            and x.size(-1) % _PACK == 0
-            and x.numel() // x.size(-1) < _MAX_PIXELS
-            and all(weight.size(0) % multiple == 0 for weight in weights)
+            and depth % _PACK == 0
+            and 0 < x.numel() < depth * _MAX_PIXELS
+            and all((size := weight.shape[0]) and size % multiple == 0 for weight in weights)
         )
 
-    def linear(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        activation: str | None,
-        residual: Tensor | None,
-    ) -> Tensor:
-        if not self._takes(x, [weight], 2 * BAND if activation == "geglu" else BAND):
-            return super().linear(x, weight, bias, activation, residual)
-        return self._multiply(x, [weight], [bias], activation, rows(residual))
+    def linear(self, call: Call) -> Any:
+        x, weights, activation = call.x, [call.weight], call.activation
+        if not self._takes(x, weights, 2 * BAND if activation == "geglu" else BAND):
+            return NotImplemented
+        return self._multiply(x, weights, [call.bias], activation, rows(call.residual))
 
-    def linears(
-        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
-    ) -> list[Tensor]:
-        if not self._takes(x, weights):
-            return super().linears(x, weights, biases)
+    def linears(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> list[Tensor]:
+        if not weights or not self._takes(x, weights):
+            return []
         x, outs = rows(x), list[Tensor]()
         size = math.ceil(len(weights) / math.ceil(len(weights) / MANY_LAYERS))
         for at in range(0, len(weights), size):
@@ -110,26 +109,17 @@ class CudaKernels(NativeKernels):
         problem = Problem(*shape, 1, activation, False, len(sizes), boundary, residual is not None)
         line = rows(x).as_strided((1, depth, 1, count), (0, 1, 0, depth))
         out = x.new_empty((*x.shape[:-1], outputs))
-        layers = [(rows(w), rows(b)) for w, b in zip(weights, biases, strict=True)]
+        layers = list(map(rows, weights)), list(map(rows, biases))
         self._launch(problem, line, layers, residual, None, out, 1, 0)
         return out
 
-    def conv2d(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        stride: int,
-        padding: tuple[int, int],
-        upsample: bool,
-        residual: Tensor | None,
-        shortcut: Shortcut | None,
-    ) -> Tensor:
+    def conv2d(self, call: Call) -> Tensor:
+        x, weight, shortcut, stride = call.x, call.weight, call.shortcut, call.stride
         images, channels, height, width = x.shape
         outputs, _, taps, taps_across = weight.shape
         sources = [] if shortcut is None else [shortcut.x, shortcut.skip]
         shortcut_channels = [source.size(1) for source in sources if source is not None]
-        size = convolved_size(x, weight, stride, padding, upsample)
+        size = convolved_size(call)
         pixels = images * max(height * width, size[0] * size[1])
         if (
             not self.has_epilogues(x.dtype, x.device)
@@ -139,25 +129,24 @@ class CudaKernels(NativeKernels):
             or (taps > 1 and channels <= DEPTH // 2 and outputs < 128 and pixels >= _LARGE_PIXELS)
             or pixels >= _MAX_PIXELS
             or any(count % _PACK for count in shortcut_channels)
-            or (outputs % BAND and (residual is not None or shortcut is not None))
+            or (outputs % BAND and (call.residual is not None or shortcut is not None))
         ):
-            out = self.convolve(image(x), weight, None, stride, padding, upsample)
-            return self._epilogue(out, bias, residual, shortcut)
-        window = taps, stride, padding, upsample
+            return self._convolve_by_cudnn(call)
+        window = taps, stride, call.padding, call.upsample
         if window == (3, 1, (1, 1), False) and outputs <= _FEW_OUTPUTS:
-            return self._convolve_by_taps(x, weight, bias)
+            return self._convolve_by_taps(call)
         if window == (1, 1, (0, 0), False) and max(channels, outputs) < BAND:
             out = new_image(x, images, outputs, height, width)
-            self.gemms[x.dtype].mix(x, rows(weight), rows(bias), out)
+            self.gemms[x.dtype].mix(x, rows(weight), rows(call.bias), out)
             return out
         # TMA is slow on rows under 128 bytes, and cannot read ragged ones.
         deep = _steps(channels) * DEPTH if channels < DEPTH or channels % _PACK else channels
         wide = outputs + -outputs % BAND
         if (deep, wide) != (channels, outputs):
             x, weight = self._refit(x, images, deep), self._refit(weight, wide, deep)
-            if bias is not None:
+            if (bias := call.bias) is not None:
                 bias = self._refit(bias[None, :, None, None], 1, wide).view(-1)
-            out = self.conv2d(x, weight, bias, stride, padding, upsample, residual, shortcut)
+            out = self.conv2d(call._replace(x=x, weight=weight, bias=bias))
             return self._refit(out, images, outputs)
 
         out, weight = new_image(x, images, outputs, *size), image(weight)
@@ -167,43 +156,48 @@ class CudaKernels(NativeKernels):
             folded = x.new_empty((4 * outputs, 2, 2, channels))
             self.gemms[x.dtype].fold_taps(weight, folded)
             weight, taps, size = folded, 2, (height, width)
-        elif upsample:
-            x = self.upsample_nearest(x, 2 * height, 2 * width)
+        elif call.upsample:
+            x = self._doubled(x)
         steps = taps * taps * _steps(channels) + sum(map(_steps, shortcut_channels))
+        residual, layers = image(call.residual), ([weight], [rows(call.bias)])
         problem = Problem(
             images, *size, outputs, steps, stride, upsampled=fold, residual=residual is not None
         )
-        layers = [(weight, rows(bias))]
-        self._launch(problem, image(x), layers, image(residual), shortcut, out, taps, padding[0])
+        self._launch(problem, image(x), layers, residual, shortcut, out, taps, call.padding[0])
         return out
 
-    def _epilogue(
-        self, out: Tensor, bias: Tensor | None, residual: Tensor | None, shortcut: Shortcut | None
-    ) -> Tensor:
+    def _doubled(self, x: Tensor) -> Tensor:
+        out = new_image(x, x.size(0), x.size(1), 2 * x.size(2), 2 * x.size(3))
+        self.libraries[x.dtype].upsample_nearest(image(x), out)
+        return out
+
+    def _convolve_by_cudnn(self, call: Call) -> Tensor:
         """torch adds a convolution's bias in a pass of its own; here one pass adds everything."""
-        shortcut_bias = None
-        if shortcut is not None:
-            joined, shortcut_bias = image(join(shortcut.x, shortcut.skip)), shortcut.bias
-            residual = self.convolve(joined, shortcut.weight, None, 1, (0, 0), False)
-        if bias is not None or residual is not None:
-            added = rows(bias), image(residual), rows(shortcut_bias)
+        x = self._doubled(call.x) if call.upsample else image(call.x)
+        out = convolve(x, call.weight, None, call.stride, call.padding)
+        residual, shortcut_bias = call.residual, None
+        if call.shortcut is not None:
+            head, weight, shortcut_bias, tail = call.shortcut
+            residual = convolve(image(join(head, tail)), weight, None, 1, (0, 0))
+        if call.bias is not None or residual is not None:
+            added = rows(call.bias), image(residual), rows(shortcut_bias)
             self.libraries[out.dtype].bias_add(out, *added, out, out.size(1))
         return out
 
-    def _convolve_by_taps(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        outputs, channels = weight.shape[:2]
-        each_tap = weight.permute(0, 2, 3, 1).reshape(9 * outputs, channels, 1, 1)
+    def _convolve_by_taps(self, call: Call) -> Tensor:
+        x, (outputs, channels, _, _) = call.x, call.weight.shape
+        each_tap = call.weight.permute(0, 2, 3, 1).reshape(9 * outputs, channels, 1, 1)
         each_tap = self._refit(each_tap, 9 * outputs + -9 * outputs % BAND, channels)
-        taps = self.conv2d(x, each_tap, None, 1, (0, 0), False, None, None)
+        taps = self.conv2d(call._replace(weight=each_tap, bias=None, padding=(0, 0)))
         out = new_image(x, x.size(0), outputs, x.size(2), x.size(3))
-        self.gemms[x.dtype].add_taps(taps, rows(bias), out)
+        self.gemms[x.dtype].add_taps(taps, rows(call.bias), out)
         return out
 
     def _launch(
         self,
         problem: Problem,
         x: Tensor,
-        layers: Sequence[tuple[Tensor, Tensor | None]],
+        layers: tuple[list[Tensor], Sequence[Tensor | None]],
         residual: Tensor | None,
         shortcut: Shortcut | None,
         out: Tensor,
@@ -213,10 +207,8 @@ class CudaKernels(NativeKernels):
         processors = gpu_of(x.device).multiprocessors
         chosen = plan(problem, processors)
         table = array("q")
-        for weight, bias in layers:
-            table.append(weight.data_ptr())
-            table.append(0 if bias is None else bias.data_ptr())
-            table.append(weight.size(0))
+        for weight, bias in zip(*layers, strict=True):
+            table.extend((weight.data_ptr(), 0 if bias is None else bias.data_ptr(), len(weight)))
         second: tuple[Tensor | None, ...] = (None,) * 4
         if shortcut is not None:
             head, weight, bias, tail = shortcut
@@ -224,7 +216,7 @@ class CudaKernels(NativeKernels):
         sums = None
         if chosen.splits > 1:
             sums = x.new_empty((chosen.splits, out.numel()), dtype=torch.float32)
-        tensors = x, table.buffer_info()[0], len(layers), residual, *second, out, sums
+        tensors = x, table.buffer_info()[0], len(table) // 3, residual, *second, out, sums
         sizes = problem.height, problem.width, problem.outputs
         window = taps, problem.stride, padding, problem.upsampled
         activation = ACTIVATIONS.index(problem.activation)
