@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from opbuild.authoring.builder import OpBuilder as OpBuilder
     from opbuild.authoring.builder import TorchCPUOpBuilder as TorchCPUOpBuilder
     from opbuild.authoring.inline import load_inline as load_inline
+    from opbuild.authoring.op.decorator import op as op
     from opbuild.authoring.triton_builder import TritonKernel as TritonKernel
     from opbuild.authoring.triton_builder import TritonOpBuilder as TritonOpBuilder
     from opbuild.errors import OpBuildError as OpBuildError
@@ -50,6 +51,7 @@ _NAMES = {
     "load_inline": "opbuild.authoring.inline",
     "load_op": "opbuild.plugin.selection",
     "models": "opbuild.models",
+    "op": "opbuild.authoring.op.decorator",
     "optimization_report": "opbuild.models.optimization",
     "optimize": "opbuild.models.optimization",
     "register_transformers": "opbuild.models.transformers_attention",

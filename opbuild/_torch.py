@@ -40,6 +40,7 @@ transforms_active: Callable[[], bool] = _find(
     "torch._C:_are_functorch_transforms_active", _assume_so
 )
 is_tracing: Callable[[], bool] = _find("torch._C:_is_tracing", _assume_so)
+is_profiling: Callable[[], bool] = _find("torch.autograd:_profiler_enabled", lambda: False)
 _function_mode_stack = _find("torch.overrides:_get_current_function_mode_stack", lambda: [None])
 _DeviceContext = _find("torch.utils._device:DeviceContext")
 _forward_ad = vars(torch.autograd.forward_ad)
@@ -171,6 +172,15 @@ _REQUIRED = {
     },
     "Loading a library that registers torch ops": {
         "destroy_library": "torch.library:Library._destroy",
+    },
+    "opbuild.op": {
+        "DisableTorchFunction": "torch._C:DisableTorchFunction",
+        "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+        "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+        "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
+        "disable_dynamo": "torch:_disable_dynamo",
+        "is_alias_of": "torch._C:_is_alias_of",
+        "without_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     },
     "Walking nested tensors": {
         name: f"torch.utils._pytree:{name}" for name in ("tree_leaves", "tree_map", "tree_map_only")

@@ -36,6 +36,7 @@ class Parameter:
     """As a schema spells it, such as "Tensor?" or "SymInt[]"."""
     default: Any = _EMPTY
     written: bool = False
+    is_tuple: bool = False
 
     @property
     def holds_tensors(self) -> bool:
@@ -80,6 +81,7 @@ class Signature:
                     f"{name!r} cannot be written. Name some of the tensors {tensors}"
                 )
         self.returns = self._results()
+        self.positional = sum(p.kind is not p.KEYWORD_ONLY for p in self._declared)
 
     def schema(self, parameters: Sequence[Parameter] | None = None) -> str:
         """Like "(Tensor x, float eps=1e-06) -> Tensor". Every argument can go by position."""
@@ -91,6 +93,25 @@ class Signature:
             kind = parameter.type.replace("Tensor", f"Tensor(a{index}!)", parameter.written)
             spelled.append(f"{kind} {parameter.name}" + f"={default}" * in_tail)
         return f"({', '.join(reversed(spelled))}) -> {self.returns}"
+
+    def apply(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        """Call a function with these parameters, given every argument in order."""
+        # A graph gives a list for any sequence.
+        given = [
+            tuple(value) if parameter.is_tuple and isinstance(value, list) else value
+            for parameter, value in zip(self.parameters, arguments, strict=True)
+        ]
+        count = self.positional
+        return function(*given[:count], **dict(zip(self.names[count:], given[count:], strict=True)))
+
+    def admits(self, results: Any) -> bool:
+        """Whether the annotation describes these results."""
+        if not isinstance(results, tuple | list):
+            if results is None:
+                return self.returns == "()"
+            return self.returns == "Tensor" and isinstance(results, Tensor)
+        spelled = "Tensor[]", f"({', '.join(['Tensor'] * len(results))})"
+        return self.returns in spelled and all(isinstance(item, Tensor) for item in results)
 
     def method(self, body: str, names: Mapping[str, Any]) -> Callable[..., Any]:
         """A method with these parameters after `self`, which runs `body` among `names`.
@@ -132,7 +153,9 @@ class Signature:
             )
         if given.default is None and not kind.endswith("?"):
             kind += "?"
-        return Parameter(name, kind, given.default, written)
+        options = self.annotations[name], *typing.get_args(self.annotations[name])
+        is_tuple = any(typing.get_origin(option) is tuple for option in options)
+        return Parameter(name, kind, given.default, written, is_tuple)
 
     def _results(self) -> str:
         result = self.annotations.get("return", _EMPTY)

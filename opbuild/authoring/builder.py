@@ -215,6 +215,15 @@ class OpBuilder:
         return flags.anchored(self._listed(method), self._folder_of(method))
 
 
+class HasBuilders:
+    """An op that was not written as a builder. A scan of its module finds these in its place."""
+
+    @property
+    def builders(self) -> Mapping[str, type[OpBuilder]]:
+        """By device type."""
+        raise NotImplementedError
+
+
 class TorchCPUOpBuilder(OpBuilder):
     """A C++ op for the host, at -O3 and on torch's OpenMP threads."""
 

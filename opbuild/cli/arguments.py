@@ -23,7 +23,8 @@ OpsArgument = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[OPS]...",
-        help="Each is an op's name, package.module:Class, file.py:Class or file.py.",
+        help="Each is an op's name, file.py, or a builder class or decorated function as "
+        "package.module:NAME or file.py:NAME.",
         show_default=False,
     ),
 ]
@@ -54,11 +55,10 @@ def all_builders(accelerator: Accelerator) -> list[type[OpBuilder]]:
 
 
 def builders_for(typed: str, accelerator: Accelerator) -> list[type[OpBuilder]]:
-    from opbuild.authoring.builder import OpBuilder
     from opbuild.plugin.selection import unknown_op
 
     place, _, name = (typed, "", "") if typed.endswith(".py") else typed.rpartition(":")
-    if not place:
+    if not place or place.endswith(":"):  # A decorated op is called like mylib::rms_norm.
         if found := accelerator.get_op_builder(typed):
             return [found]
         owner, failures = (
@@ -66,17 +66,19 @@ def builders_for(typed: str, accelerator: Accelerator) -> list[type[OpBuilder]]:
             builder_lookup.scan_failures(accelerator),
         )
         raise unknown_op(typed, owner, accelerator.op_builders(), failures)
-    module = _import(place)
-    builders = {
+    members = vars(module := _import(place))
+    own = {
         attribute: value
-        for attribute, value in vars(module).items()
-        if isinstance(value, type) and issubclass(value, OpBuilder)
+        for attribute, value in members.items()
+        if any(builder.NAME for builder in builder_lookup.builders_of(value))
+        and value.__module__ == module.__name__
     }
-    own = {n: b for n, b in builders.items() if b.__module__ == module.__name__ and b.NAME}
-    if name in builders:
-        return [builders[name]]
-    if not name and own:
-        return list(own.values())
+    values = [members.get(name)] if name else list(own.values())
+    kind = accelerator.device_type
+    if builders := [b for value in values for b in builder_lookup.builders_of(value, kind)]:
+        return builders
+    if any(map(builder_lookup.builders_of, values)):
+        raise InputError(f"{typed} has no sources for {kind}. Choose another --accelerator.")
     has = f"It has: {', '.join(own)}." if own else "Subclass opbuild.OpBuilder there, with a NAME."
     raise InputError(f"{place} has no builder{f' called {name!r}' if name else ''}. {has}")
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, cast
 
 from opbuild.errors import AcceleratorError, InputError
 from opbuild.plugin import entry_points
@@ -77,24 +77,38 @@ class _Scan:
     failures: list[ScanFailure] = field(default_factory=list)
 
 
-def _builders_in(module: ModuleType) -> Iterator[type[OpBuilder]]:
-    from opbuild.authoring.builder import (
-        OpBuilder,  # Late, so that selection does not load the engine.
-    )
+def builders_of(value: object, device_type: str | None = None) -> list[type[OpBuilder]]:
+    """Return the value if it is a builder, or a decorated op's for one device type or for all."""
+    # Late, so that selection does not load the engine.
+    from opbuild.authoring.builder import HasBuilders, OpBuilder
 
+    if issubclass(type(value), HasBuilders):  # isinstance would wake a lazy module or a proxy.
+        builders = cast(HasBuilders, value).builders
+        return [builder for kind, builder in builders.items() if device_type in (None, kind)]
+    return [value] if isinstance(value, type) and issubclass(value, OpBuilder) else []
+
+
+def builders_in(module: ModuleType, device_type: str | None = None) -> list[type[OpBuilder]]:
+    """Return the builders that a module offers, those of its decorated ops included."""
     exported = getattr(module, "__all__", ())
+    found: list[type[OpBuilder]] = []
+    elsewhere: set[type[OpBuilder]] = set()
     for attribute, value in list(vars(module).items()):
-        if attribute[0] == "_" or not isinstance(value, type) or not issubclass(value, OpBuilder):
+        if not (every := builders_of(value)):
             continue
+        if isinstance(value, type):
+            # DeepSpeed's builders may pass their name to __init__ and have no NAME.
+            unnamed = attribute.endswith("Builder") and "sources" in vars(value)
+            if attribute[0] == "_" or not (every[0].NAME or unnamed):
+                continue
         # A class imported from outside is a base, unless the module exports it.
-        own = f"{value.__module__}.".startswith(f"{module.__name__}.")
-        # DeepSpeed's builders may pass their name to __init__ and have no NAME.
-        concrete = value.NAME or (attribute.endswith("Builder") and "sources" in vars(value))
-        if concrete and (own or attribute in exported):
-            yield value
+        if f"{value.__module__}.".startswith(f"{module.__name__}.") or attribute in exported:
+            found += (here := builders_of(value, device_type))
+            elsewhere |= set(every) - set(here)
+    return [builder for builder in dict.fromkeys(found) if builder not in elsewhere]
 
 
-def _scan(package: str, origin: Origin, distribution: str) -> _Scan:
+def _scan(package: str, origin: Origin, distribution: str, device_type: str | None = None) -> _Scan:
     scan = _Scan(package, origin)
     pending = [package]
     for name in pending:
@@ -105,7 +119,7 @@ def _scan(package: str, origin: Origin, distribution: str) -> _Scan:
             continue
         children = pkgutil.iter_modules(getattr(module, "__path__", ()))
         pending += sorted(f"{name}.{child.name}" for child in children if child.name[0] != "_")
-        for builder in _builders_in(module):
+        for builder in builders_in(module, device_type):
             if all(entry.builder is not builder for entry in scan.entries):
                 op = builder.NAME or builder.__name__
                 scan.entries.append(BuilderEntry(op, builder, package, origin, distribution))
@@ -118,7 +132,8 @@ def _scans(owner: _Owner) -> Iterator[_Scan]:
 
     def scanned(package: str, origin: Origin, distribution: str) -> _Scan:
         if package not in done:
-            done[package] = _scan(package, origin, distribution)
+            device_type = getattr(owner, "device_type", owner.name)
+            done[package] = _scan(package, origin, distribution, device_type)
         return done[package]
 
     own = owner.op_builder_dir()

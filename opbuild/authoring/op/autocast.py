@@ -1,0 +1,79 @@
+"""Under autocast, the kernel sees one floating dtype, and the results have the body's dtypes.
+
+Arguments are rounded to autocast's dtype only if the body would round them all, as a matmul does.
+Otherwise they are widened, which loses nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opbuild import _torch
+from opbuild.authoring.op.arguments import Arguments, mapped, tensors_in
+from opbuild.authoring.op.definition import MAX_PLANS, Definition
+from opbuild.authoring.op.rehearsal import rehearse
+
+_ELIGIBLE = (torch.float16, torch.bfloat16, torch.float32)
+
+Casts = tuple[torch.dtype, list[torch.dtype]]
+"""The dtype for the floating arguments, and one for each result."""
+
+
+def call(definition: Definition, run: Callable[..., Any], arguments: Arguments) -> Any:
+    """`run(*arguments)` with autocast off, between the casts that it implies."""
+    casts = _casts(definition, arguments)
+    with _torch.without_autocast():
+        if casts is None:
+            return run(*arguments)
+        inner, outer = casts[0], iter(casts[1])
+        results = run(*mapped(lambda x: x.to(inner) if x.dtype in _ELIGIBLE else x, arguments))
+        return mapped(lambda x: x.to(next(outer)), results)
+
+
+def _casts(definition: Definition, arguments: Arguments) -> Casts | None:
+    # As with torch's own in-place ops, what is written decides the dtypes.
+    floating = [x for x in tensors_in(arguments) if x.dtype in _ELIGIBLE]
+    if definition.written or not definition.autocast or not floating:
+        return None
+    kind = floating[0].device.type
+    if not torch.amp.is_autocast_available(kind) or not torch.is_autocast_enabled(kind):
+        return None
+    low, key = torch.get_autocast_dtype(kind), definition.key(arguments)
+    casts: Casts | None = definition.casts.get((low, key), NotImplemented)
+    if casts is NotImplemented:
+        definition.device(arguments)
+        casts = _work_out(definition, arguments, low)
+        if len(definition.casts) >= MAX_PLANS:
+            definition.casts.clear()
+        if key is not None:
+            definition.casts[low, key] = casts
+    return casts
+
+
+def _work_out(definition: Definition, arguments: Arguments, low: torch.dtype) -> Casts | None:
+    signature = definition.signature
+
+    def body(*arguments: Any) -> Any:
+        return signature.apply(signature.function, arguments)
+
+    rehearsal = rehearse(definition.name, signature, arguments, body, body)
+    wanted = _dtypes(rehearsal.results)
+    pairs = zip(tensors_in(arguments), rehearsal.casts, strict=True)
+    given = [(x.dtype, cast) for x, cast in pairs if x.dtype in _ELIGIBLE]
+    dtypes = {dtype for dtype, _ in given}
+    if dtypes != {low} and all(low in pair for pair in given):
+        return low, wanted
+    if len(dtypes) > 1:
+        return functools.reduce(torch.promote_types, dtypes), wanted
+    with _torch.without_autocast():
+        plain = _dtypes(rehearse(definition.name, signature, arguments, body, body).results)
+    changed = {new for new, old in zip(wanted, plain, strict=True) if new != old}
+    return (functools.reduce(torch.promote_types, dtypes | changed), wanted) if changed else None
+
+
+def _dtypes(results: Any) -> list[torch.dtype]:
+    return [result.dtype for result in tensors_in([results])]

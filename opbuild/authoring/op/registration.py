@@ -1,0 +1,136 @@
+"""A decorated op in torch's dispatcher, which tracers, modes and tensor subclasses go through."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.library import Library
+
+from opbuild import _torch
+from opbuild.authoring.op import autocast, gradients, overlap
+from opbuild.authoring.op.arguments import Arguments, tensors_in
+from opbuild.authoring.op.definition import Definition, Plan
+from opbuild.errors import InputError
+
+_AUTOCAST_DEVICES = ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1")
+
+registered: dict[str, Registration] = {}
+
+
+class Registration:
+    """The torch op of one name and schema. It runs the latest definition."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.schema = definition.signature.schema()
+        namespace, _, name = definition.name.partition("::")
+        opaque = name + gradients.OPAQUE_SUFFIX
+        self.library = library = Library(namespace, "FRAGMENT")
+        try:
+            library.define(name + self.schema, tags=[torch.Tag.pt2_compliant_tag])
+        except RuntimeError as error:
+            raise InputError(
+                f"torch refuses to define {definition.name}{self.schema}. If another library has "
+                f"that name, choose another.\n  {str(error).strip().splitlines()[0]}"
+            ) from None
+        library.define(opaque + gradients.opaque_schema(definition))
+        self.overload = getattr(getattr(torch.ops, namespace), name).default
+        implementations = {
+            "CompositeExplicitAutograd": _run,
+            "Autograd": self._autograd,
+            # vmap, grad and jvp know the ops of the body, and cannot look into a kernel.
+            "FuncTorchDynamicLayerFrontMode": _body,
+            **{f"Autocast{device}": self._autocast for device in _AUTOCAST_DEVICES},
+        }
+        for key, implementation in implementations.items():
+            library.impl(name, self._with_defaults(implementation), key)
+        torch.library.register_fake(definition.name, self._with_defaults(_fake), lib=library)
+        library.impl(opaque, self._latest(gradients.run_opaque), "CompositeExplicitAutograd")
+        fake = self._latest(gradients.fake_opaque)
+        torch.library.register_fake(f"{namespace}::{opaque}", fake, lib=library)
+
+    def _latest(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def kernel(*arguments: Any) -> Any:
+            return function(self.definition, *arguments)
+
+        hidden: Callable[..., Any] = _torch.disable_dynamo(kernel)
+        return hidden
+
+    def _with_defaults(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The dispatcher drops the last arguments where they equal the schema's defaults."""
+
+        def complete(definition: Definition, *arguments: Any) -> Any:
+            rest = definition.signature.parameters[len(arguments) :]
+            return function(definition, *arguments, *(parameter.default for parameter in rest))
+
+        return self._latest(complete)
+
+    def _autocast(self, definition: Definition, *arguments: Any) -> Any:
+        return autocast.call(definition, self.overload, arguments)
+
+    def _autograd(self, definition: Definition, *arguments: Any) -> Any:
+        if _torch.in_forward_ad():
+            return _body(definition, *arguments)
+        # A compiler gives a writing op copies, which would no longer overlap.
+        if overlap.any_overlap(*definition.written_and_read(*arguments), overlap.in_trace):
+            return _body(definition, *arguments)
+        if not torch.is_grad_enabled() or not any(x.requires_grad for x in tensors_in(arguments)):
+            return self._below_autograd(*arguments)
+        if definition.written:
+            return definition.reference(*arguments)
+        device = definition.device(arguments)
+        backward = None
+        if definition.backwards:
+            has_kernel = definition.has_kernel(device, arguments)
+            backward = gradients.backward_for(definition, device, has_kernel)
+        return gradients.differentiable(definition, backward, self._below_autograd, arguments)
+
+    def _below_autograd(self, *arguments: Any) -> Any:
+        with _torch.below_autograd():
+            return self.overload(*arguments)
+
+
+def register(definition: Definition) -> Any:
+    """The op's `OpOverload`. Graphs that were traced before keep working if its schema stands."""
+    earlier = registered.get(definition.name)
+    if earlier is not None and earlier.schema == definition.signature.schema():
+        earlier.definition = definition
+        return earlier.overload
+    if earlier is not None:
+        _torch.destroy_library(registered.pop(definition.name).library)
+    registered[definition.name] = Registration(definition)
+    return registered[definition.name].overload
+
+
+def call_eagerly(definition: Definition, *arguments: Any) -> Any:
+    """What the dispatcher would do for plain tensors that nothing watches."""
+    if _torch.any_autocast():
+        return autocast.call(definition, functools.partial(call_eagerly, definition), arguments)
+    plan = definition.plan(arguments)
+    if not plan.requires_grad or not torch.is_grad_enabled():
+        return definition.follow(plan, *arguments)
+    return call_for_autograd(definition, plan, arguments)
+
+
+def call_for_autograd(definition: Definition, plan: Plan, arguments: Arguments) -> Any:
+    backward = gradients.backward_for(definition, plan.device, plan.has_kernel)
+    if definition.written or not (plan.has_kernel or backward):
+        return definition.reference(*arguments)
+    run = functools.partial(definition.follow, plan)
+    return gradients.differentiable(definition, backward, run, arguments)
+
+
+def _run(definition: Definition, *arguments: Any) -> Any:
+    with torch.no_grad():  # A kernel in Python, or the reference, must leave no graph of its own.
+        return definition.run(*arguments)
+
+
+def _fake(definition: Definition, *arguments: Any) -> Any:
+    return definition.fake(*arguments)
+
+
+def _body(definition: Definition, *arguments: Any) -> Any:
+    return definition.laid_out(definition.signature.function, arguments)
