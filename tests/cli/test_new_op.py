@@ -21,12 +21,12 @@ def test_a_new_op_passes_its_own_tests(cli, tmp_path, device):
 @pytest.mark.usefixtures("nvcc")
 def test_its_cuda_kernel_compiles(cli):
     cli("new", "op", "scaled")
-    run = cli("build", "scaled/builders.py:ScaledCudaBuilder", "--arch", "8.0;9.0", "--json")
+    run = cli("build", "scaled/src/scaled/__init__.py", "--arch", "8.0;9.0", "--json")
     assert [(b["state"], b["targets"]) for b in run.json["builds"]] == [("built", ["8.0", "9.0"])]
 
 
 @pytest.mark.parametrize(
-    "name", ["", "../up", "2x", "Big", "é", "a b", "$(x)", "class", "math", "torch", "builders"]
+    "name", ["", "../up", "2x", "Big", "é", "a b", "$(x)", "class", "math", "torch", "aten"]
 )
 def test_a_name_that_could_not_be_imported_is_refused(cli, tmp_path, name):
     run = cli("new", "op", name)
@@ -36,7 +36,7 @@ def test_a_name_that_could_not_be_imported_is_refused(cli, tmp_path, name):
 
 def test_existing_work_is_never_overwritten(cli, tmp_path):
     cli("new", "op", "mine")
-    (tmp_path / "mine" / "cpu.cpp").write_text("edited")
+    (tmp_path / "mine/src/mine/cpu.cpp").write_text("edited")
     run = cli("new", "op", "mine")
     assert run.code == 2 and "already exists" in run.err
-    assert (tmp_path / "mine" / "cpu.cpp").read_text() == "edited"
+    assert (tmp_path / "mine/src/mine/cpu.cpp").read_text() == "edited"
