@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import logging
+import traceback
 from dataclasses import dataclass
 
 import importlib_metadata
@@ -29,6 +31,19 @@ class Plugin:
     name: str
     distribution: str
     target: str
+
+    @property
+    def package(self) -> str:
+        """The top-level package of its target."""
+        return self.target.partition(":")[0].partition(".")[0].strip()
+
+
+def unfinished_imports() -> set[str]:
+    """Return the top-level packages of the modules that this thread is importing."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    names = (f.f_globals.get("__name__", "") for f in frames if f.f_code.co_name == "<module>")
+    # A program's main module runs for the life of the process.
+    return {name.partition(".")[0] for name in names if name not in ("__main__", "__mp_main__")}
 
 
 def normalise(name: str) -> str:

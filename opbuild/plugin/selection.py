@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import inspect
 import logging
 import os
 import pkgutil
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -31,6 +32,8 @@ __all__ = [
     "survey",
 ]
 
+T = TypeVar("T")
+
 _VARIABLES = ("OPBUILD_ACCELERATOR", "DS_ACCELERATOR")
 
 _log = logging.getLogger("opbuild.discovery")
@@ -40,7 +43,16 @@ _log = logging.getLogger("opbuild.discovery")
 _process: dict[str, tuple[Accelerator, str]] = {}
 _by_device_type: dict[str, Accelerator] = {}
 _instances: dict[entry_points.Plugin, Accelerator] = {}
-_importing = threading.local()
+
+
+class _Thread(threading.local):
+    loading: frozenset[entry_points.Plugin] = frozenset()
+    """The plugins that this thread is in the middle of loading."""
+    early_failures = 0
+    """How often a plugin failed while an import was unfinished, and so may work later."""
+
+
+_thread = _Thread()
 
 
 @dataclass(frozen=True)
@@ -94,16 +106,22 @@ def _fault(accelerator: Accelerator) -> str | None:
 
 
 def _broken(plugin: entry_points.Plugin, fault: str) -> AcceleratorError:
+    remedy = f"Upgrade, repair or uninstall {plugin.distribution}."
+    if plugin.package in entry_points.unfinished_imports():
+        remedy = f"{plugin.package} is still being imported: ask for the accelerator afterwards."
     return AcceleratorError(
         f"Accelerator '{plugin.name}' from {plugin.distribution} ({plugin.target}) cannot be "
-        f"used: {fault}\n  Upgrade, repair or uninstall {plugin.distribution}."
+        f"used: {fault}\n  {remedy}"
     )
 
 
 def _load(plugin: entry_points.Plugin) -> Accelerator:
     if plugin in _instances:
         return _instances[plugin]
-    outer, _importing.plugin = getattr(_importing, "plugin", None), plugin
+    outer = _thread.loading
+    if plugin in outer:
+        raise _broken(plugin, "it asks for the accelerator while it is being loaded")
+    _thread.loading = outer | {plugin}
     try:
         target = pkgutil.resolve_name(plugin.target.partition("[")[0].replace(" ", ""))
         is_class = isinstance(target, type) and issubclass(target, Accelerator)
@@ -112,12 +130,12 @@ def _load(plugin: entry_points.Plugin) -> Accelerator:
     except entry_points.PLUGIN_FAULTS as error:
         raise _broken(plugin, f"loading it raised {entry_points.describe(error)}") from error
     finally:
-        _importing.plugin = outer
+        _thread.loading = outer
     if accelerator is None:
         raise _broken(plugin, f"{target!r} is not a subclass of opbuild.Accelerator")
     if fault:
         raise _broken(plugin, fault)
-    if entry_points.normalise(accelerator.name) != plugin.name:
+    if plugin.name not in (entry_points.normalise(accelerator.name), plugin.target):
         raise _broken(plugin, f"its 'name' is {accelerator.name!r}, unlike its entry point's")
     vars(accelerator)["_distribution"] = plugin.distribution
     return _instances.setdefault(plugin, accelerator)
@@ -131,6 +149,19 @@ def _probe(plugin: entry_points.Plugin) -> bool:
         raise _broken(plugin, f"is_available() raised {entry_points.describe(error)}") from error
 
 
+def _pass_over(plugin: entry_points.Plugin, error: AcceleratorError) -> None:
+    unfinished = entry_points.unfinished_imports()
+    _thread.early_failures += bool(unfinished or _thread.loading)
+    if plugin.package in unfinished:
+        entry_points.warn_once(
+            f"The accelerator was asked for while {plugin.package} was still being imported, so "
+            f"that call could not get '{plugin.name}'. Later calls can.\n"
+            "  Move the call into the function that needs it."
+        )
+    else:
+        entry_points.warn_once(str(error))
+
+
 def _working(found: Iterable[entry_points.Plugin]) -> list[entry_points.Plugin]:
     working = []
     for plugin in found:
@@ -138,7 +169,7 @@ def _working(found: Iterable[entry_points.Plugin]) -> list[entry_points.Plugin]:
             _load(plugin)
             working.append(plugin)
         except AcceleratorError as error:
-            entry_points.warn_once(str(error))
+            _pass_over(plugin, error)
     return working
 
 
@@ -155,7 +186,7 @@ def _best_available(found: list[entry_points.Plugin]) -> Accelerator | None:
                 if _probe(plugin):
                     available.append(plugin)
             except AcceleratorError as error:
-                entry_points.warn_once(str(error))
+                _pass_over(plugin, error)
         if len(available) > 1:
             raise _tie(available)
         if available:
@@ -183,6 +214,9 @@ def _nearest(name: str, known: Iterable[str]) -> str:
 
 
 def _named(name: str, asked_by: str = "") -> Accelerator:
+    if ":" in name:
+        target = name.strip()
+        return _load(entry_points.Plugin(target, target.partition(":")[0], target))
     found = entry_points.installed(entry_points.ACCELERATOR_GROUP, name)
     if not found:
         known = sorted(
@@ -223,11 +257,6 @@ def _warn_if_absent(accelerator: Accelerator) -> None:
 
 
 def _select() -> tuple[Accelerator, str]:
-    if getattr(_importing, "plugin", None):
-        raise AcceleratorError(
-            "get_accelerator() was called while an accelerator plugin was being loaded. "
-            "Move the call into the function that needs it."
-        )
     for variable in _VARIABLES:
         if name := os.environ.get(variable, "").strip():
             accelerator = _named(name, f", which {variable} asks for")
@@ -273,6 +302,13 @@ def _device_type(device: torch.device | str) -> str:
         ) from error
 
 
+def _kept(table: dict[str, T], name: str, choose: Callable[[], T]) -> T:
+    """Make a choice, and keep it unless a plugin that was passed over may work later."""
+    before = _thread.early_failures
+    choice = choose()
+    return table.setdefault(name, choice) if _thread.early_failures == before else choice
+
+
 def get_accelerator(device: torch.device | str | None = None) -> Accelerator:
     """Return the process's accelerator or, given a device, the one that serves that device.
 
@@ -282,7 +318,7 @@ def get_accelerator(device: torch.device | str | None = None) -> Accelerator:
     """
     choice = _process.get("choice")
     if choice is None:
-        choice = _process.setdefault("choice", _select())
+        choice = _kept(_process, "choice", _select)
         settings.apply_log_level()
         _log.info("Using accelerator '%s': %s.", choice[0].name, choice[1])
     if device is None:
@@ -290,8 +326,8 @@ def get_accelerator(device: torch.device | str | None = None) -> Accelerator:
     device_type = _device_type(device)
     if device_type == choice[0].device_type:
         return choice[0]
-    return _by_device_type.get(device_type) or _by_device_type.setdefault(
-        device_type, _for_device_type(device_type)
+    return _by_device_type.get(device_type) or _kept(
+        _by_device_type, device_type, functools.partial(_for_device_type, device_type)
     )
 
 
@@ -381,7 +417,6 @@ def survey() -> Survey:
     """Load and probe every installed accelerator, and say which this process uses and why."""
     candidates = tuple(map(_examine, entry_points.installed(entry_points.ACCELERATOR_GROUP)))
     try:
-        get_accelerator()
+        return Survey(candidates, *(_process.get("choice") or _kept(_process, "choice", _select)))
     except AcceleratorError as error:
         return Survey(candidates, None, str(error))
-    return Survey(candidates, *_process["choice"])

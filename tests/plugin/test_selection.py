@@ -1,5 +1,6 @@
 """Which accelerator a process gets, and what it is told when a plugin is at fault."""
 
+import importlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -103,7 +104,7 @@ def test_two_distributions_with_one_name_are_told_apart_by_priority_or_refused(s
 FAULTS = {
     "import": ({"before": "import no_such_sdk"}, "No module named 'no_such_sdk'"),
     "exit": ({"before": "raise SystemExit(3)"}, "SystemExit: 3"),
-    "recursion": ({"before": "opbuild.get_accelerator()"}, "while an accelerator plugin"),
+    "recursion": ({"before": "opbuild.set_accelerator('bad')"}, "while it is being loaded"),
     "constructor": ({"body": "def __init__(self, sdk): pass"}, "'sdk'"),
     "probe": ({"body": "def is_available(self): raise OSError('no bus')"}, "is_available.*no bus"),
     "name": ({"body": "name = 'other'"}, "'name' is 'other'"),
@@ -194,3 +195,33 @@ def test_threads_that_race_agree_on_one_accelerator(site):
 def test_deepspeeds_class_names_are_ours():
     assert isinstance(opbuild.compat.CUDA_Accelerator(), opbuild.compat.DeepSpeedAccelerator)
     assert opbuild.compat.CUDA_Accelerator().communication_backend_name() == "nccl"
+
+
+@pytest.mark.parametrize("first", ["the user", "opbuild"])
+def test_a_choice_made_while_a_plugin_imports_is_not_kept(site, caplog, first):
+    early = "import opbuild\nGOT = [opbuild.get_accelerator(d).name for d in (None, 'meta')]"
+    site.accelerator(
+        "acme", priority=50, before="from . import early", files={"vendor_acme/early.py": early}
+    )
+    if first == "the user":
+        importlib.import_module("vendor_acme")
+    assert get_accelerator().name == "acme"
+    assert sys.modules["vendor_acme.early"].GOT == ["cpu", "meta"]
+    assert "vendor_acme was still being imported" in caplog.text
+    assert "uninstall" not in caplog.text
+
+
+def test_a_plugin_that_needs_the_library_which_is_asking_is_chosen_afterwards(site):
+    library = "import opbuild\nopbuild.get_accelerator()\nSDK = 1"
+    files = {"vendor_library.py": library}
+    site.accelerator("acme", priority=50, before="from vendor_library import SDK", files=files)
+    importlib.import_module("vendor_library")
+    assert get_accelerator().name == "acme"
+
+
+def test_a_class_can_be_named_without_an_entry_point(site, monkeypatch):
+    site.accelerator("acme")
+    monkeypatch.setenv("OPBUILD_ACCELERATOR", "vendor_acme:Device")
+    assert get_accelerator().name == "acme"
+    with pytest.raises(AcceleratorError, match="no attribute 'Nonesuch'"):
+        opbuild.set_accelerator("vendor_acme:Nonesuch")
