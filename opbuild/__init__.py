@@ -45,6 +45,7 @@ _NAMES = {
     "TritonKernel": "opbuild.authoring.triton_builder",
     "TritonOpBuilder": "opbuild.authoring.triton_builder",
     "compat": "opbuild.compat",
+    "cpp_extension": "opbuild.cpp_extension",
     "deepcompile": "opbuild.deepcompile",
     "errors": "opbuild.errors",
     "get_accelerator": "opbuild.plugin.selection",

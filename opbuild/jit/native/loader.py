@@ -6,12 +6,14 @@ import importlib
 import importlib.machinery
 import importlib.util
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 from opbuild.jit.spec import BuildSpec
 
 _PLAIN = "plain-library.so"
+_plainly_named: dict[str, Path] = {}
 
 
 def library_name(binary: bytes) -> str:
@@ -29,7 +31,7 @@ def open_library(path: Path, spec: BuildSpec) -> Any:
         if spec.links_torch:
             return _open_with_torch(path, spec)
         if path.name != _PLAIN:
-            return _import(path)
+            return _import(path, spec)
         import ctypes
 
         return ctypes.CDLL(str(path))
@@ -45,14 +47,19 @@ def _open_with_torch(path: Path, spec: BuildSpec) -> Any:
     torch = importlib.import_module("torch")
     defined, extended = namespaces.declared(path, spec)
     namespaces.require_free(spec, defined, extended)
-    module = torch.ops.load_library(str(path)) if path.name == _PLAIN else _import(path)
+    module = torch.ops.load_library(str(path)) if path.name == _PLAIN else _import(path, spec)
     namespaces.record(spec, [*defined, *extended])
     return module or (getattr(torch.ops, defined[0]) if len(defined) == 1 else torch.ops)
 
 
-def _import(path: Path) -> Any:
-    # CPython and pybind11 remember modules by name, so each entry gets a name of its own.
+def _import(path: Path, spec: BuildSpec) -> Any:
+    # CPython and pybind11 remember modules by name, so each entry gets a name of its own. Only
+    # the first build of a module that is meant to be imported has the plain one, which its
+    # classes need to be pickled.
     name = f"opbuild_{path.parent.name.rpartition('-')[2]}.{path.stem}"
+    wants_plain = spec.name == spec.module_name == path.stem and spec.name not in sys.modules
+    if wants_plain and _plainly_named.setdefault(spec.name, path) == path:
+        name = spec.name
     loader = importlib.machinery.ExtensionFileLoader(name, str(path))
     found = importlib.machinery.ModuleSpec(name, loader, origin=str(path))
     found.has_location = True

@@ -1,44 +1,81 @@
 """A module that a setuptools build installed, and whether it may stand in for a build.
 
-Beside the module lies the manifest of the cache entry that it was copied from.
+Beside the module lies the manifest of the cache entry that it was copied from. Its "builder" part
+says what the builder asked for, without what setuptools and its variables added.
 """
 
 from __future__ import annotations
 
+import json
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from opbuild.jit import targets, torch_install
+from opbuild.jit import flags, targets, torch_install
 from opbuild.jit.cache import key, reader
-from opbuild.jit.native.compiler import NativeCompiler
+from opbuild.jit.cache.key import Json
+from opbuild.jit.native.compiler import STABLE_ABI, NativeCompiler
 from opbuild.jit.spec import BuildSpec
+
+_FLAGS = {"C++ flags": "cxx_args", "nvcc flags": "nvcc_args", "linker flags": "ldflags"}
 
 
 def manifest_of(module: Path) -> Path:
     return module.with_suffix(".json")
 
 
-def objection(module: Path, spec: BuildSpec | None) -> str | None:
-    """Why the module will not do, or None. A package need not ship its sources: `spec` is then
-    None, or names files that are absent.
-    """
+def record(module: Path, artifact: Path, asked: BuildSpec) -> None:
+    """Say, beside a module copied from `artifact`, that it is the build of `asked`."""
+    manifest = json.loads(artifact.with_name(reader.MANIFEST).read_bytes())
+    manifest["builder"] = {
+        "sources": [[source.name, key.checksum(source)] for source in asked.sources],
+        "headers": key.header_checksums(asked, manifest["watched"]),
+        **{part: flags.without_paths(getattr(asked, field)) for part, field in _FLAGS.items()},
+    }
+    manifest_of(module).write_text(json.dumps(manifest, indent=1))
+
+
+def read(module: Path) -> Json | None:
     manifest = reader.read_json(manifest_of(module))
-    if manifest is None or not reader.is_manifest(manifest):
-        return "it was not built by this opbuild"
-    recipe, watched = manifest["recipe"], manifest["watched"]
-    if recipe.get("torch (compiler)") != torch_install.build_id():
+    return manifest if manifest is not None and reader.is_manifest(manifest) else None
+
+
+def cannot_run(manifest: Json, gpus: Iterable[tuple[int, int]]) -> str | None:
+    """Why a module cannot run in this process, or None."""
+    if manifest["recipe"].get("torch (compiler)") not in (torch_install.build_id(), STABLE_ABI):
         return "it was built for another torch"
-    if reason := NativeCompiler().objection(BuildSpec(module.name), watched["traits"], False):
-        return reason
-    if spec is None:
-        return None
+    watched = manifest["watched"]
     built = watched["targets"]
-    if built and spec.cuda_archs and not targets.can_stand_in(built, spec.cuda_archs):
+    if built and not all(any(targets.runs_on(arch, gpu) for arch in built) for gpu in gpus):
         return f"it was built for {';'.join(built)}"
-    if not all(source.is_file() for source in spec.sources):
-        return None
-    sources = [[source.name, key.checksum(source)] for source in spec.sources]
-    headers = key.header_checksums(spec, watched)
-    edited = any(headers.get(label, old) != old for label, old in manifest["headers"].items())
-    if edited or sources != recipe["sources"][: len(sources)]:
-        return "its sources have changed"
+    compiler, spec, traits = NativeCompiler(), BuildSpec("installed"), watched["traits"]
+    return compiler.objection(spec, traits, False) or compiler.outdated(spec, traits, False)
+
+
+def is_stale(manifest: Json, spec: BuildSpec) -> str | None:
+    """How a module differs from a build of `spec`, or None. Absent files count as unchanged,
+    because a package need not ship its sources.
+    """
+    asked = manifest.get("builder") or {**manifest["recipe"], "headers": manifest["headers"]}
+    for part, field in _FLAGS.items():
+        if _untargeted(flags.without_paths(getattr(spec, field))) != _untargeted(asked[part]):
+            return f"its {part} have changed"
+    # A recipe also lists the archives that the flags name.
+    sources = [
+        item for item in asked["sources"] if os.path.splitext(item[0])[1] not in (".a", ".o")
+    ]
+    if [name for name, _ in sources] != [source.name for source in spec.sources]:
+        return "its list of sources has changed"
+    for source, (_, checksum) in zip(spec.sources, sources, strict=True):
+        if source.is_file() and key.checksum(source) != checksum:
+            return f"{source} has changed"
+    paths = key.header_paths(spec, manifest["watched"])
+    for label, checksum in key.header_checksums(spec, manifest["watched"]).items():
+        if os.path.isfile(paths.get(label, "")) and checksum != asked["headers"].get(label):
+            return f"{paths[label]} has changed"
     return None
+
+
+def _untargeted(given: list[str]) -> list[str]:
+    named = targets.target_flags(given)
+    return [flag for flag in given if flag not in named]
