@@ -16,11 +16,11 @@ _NAMES: dict[str, str] = {
     "PadTransformOp": "opbuild.models.inference.projections",
     "SoftmaxContextOp": "opbuild.models.inference.softmax_context",
     "WorkspaceOp": "opbuild.models.inference.workspace",
-    "CUDA_Accelerator": "opbuild.accelerators.cuda:CudaAccelerator",
+    "CUDA_Accelerator": "opbuild.compat.accelerator",
     "DSClipEncoder": "opbuild.compat.wrappers",
     "DSUNet": "opbuild.models.wrappers:GraphedUNet",
     "DSVAE": "opbuild.models.wrappers:GraphedVAE",
-    "DeepSpeedAccelerator": "opbuild.plugin.accelerator:Accelerator",
+    "DeepSpeedAccelerator": "opbuild.compat.accelerator",
 }
 
 if not TYPE_CHECKING:

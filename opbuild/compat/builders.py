@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
 import importlib
 import importlib.util
 import logging
 import os
 import re
-import shlex
 import shutil
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from opbuild import settings
+from opbuild import cpp_extension, settings
 from opbuild.authoring import builder as native
-from opbuild.errors import OpBuildError, UnsupportedError
-from opbuild.jit import targets, torch_install
+from opbuild.compat import archs, probe
+from opbuild.compat.archs import get_default_compute_capabilities, installed_cuda_version
+from opbuild.errors import ToolchainError, UnsupportedError
+from opbuild.jit import flags, targets, torch_install
 from opbuild.jit.native import toolchain
-from opbuild.jit.shipping import installed
+from opbuild.jit.shipping import installed, torch_spec
 from opbuild.jit.spec import BuildSpec
 
 if TYPE_CHECKING:
@@ -35,18 +38,20 @@ __all__ = [
 
 log = logging.getLogger("opbuild.compat")
 
-
-def installed_cuda_version(name: str = "") -> tuple[int, int]:
-    """(major, minor) of the toolkit that a build would use."""
-    major, minor = toolchain.find_toolkit(repr(name) if name else "This op").version
-    return major, minor
+_LOAD_ARGUMENTS = {"cxx_args": "extra_cflags", "nvcc_args": "extra_cuda_cflags"}
 
 
-def get_default_compute_capabilities() -> str:
-    """The GPUs in common use that the toolkit builds for, as TORCH_CUDA_ARCH_LIST spells them."""
-    version = installed_cuda_version()
-    since = {"7.5": (10, 0), "8.0": (11, 0), "8.6": (11, 1), "9.0": (11, 8), "10.0;12.0": (12, 8)}
-    return ";".join(arch for arch, first in since.items() if version >= first)
+def _recording(make: Callable[[Any], Extension]) -> Callable[[Any], Extension]:
+    """Make a subclass's own `builder()` say what its extension is a build of."""
+
+    @functools.wraps(make)
+    def builder(self: OpBuilder, *args: Any, **options: Any) -> Extension:
+        extension = make(self, *args, **options)
+        if extension is not None and "opbuild_spec" not in vars(extension):
+            vars(extension)["opbuild_spec"] = self._installable_spec()
+        return extension
+
+    return builder
 
 
 class OpBuilder(native.OpBuilder):
@@ -57,6 +62,15 @@ class OpBuilder(native.OpBuilder):
     build_for_cpu = False
     enable_bf16 = False
     error_log: str | None = None
+
+    _installing_for: Sequence[str] | None = None
+    """Set on a copy that describes an installed module: its targets, if they are known."""
+    _probing = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if callable(own := vars(cls).get("builder")):
+            cls.builder = _recording(own)  # type: ignore[method-assign, assignment]
 
     def absolute_name(self) -> str:
         """The module that `builder()` makes, and that `load()` imports if it is installed."""
@@ -78,19 +92,65 @@ class OpBuilder(native.OpBuilder):
     def libraries_args(self) -> Sequence[str]:
         return []
 
+    def extra_compile_args(self) -> dict[str, list[str]]:
+        """The flags for each compiler."""
+        lists = {"cxx": super()._listed("cxx_args"), "nvcc": super()._listed("nvcc_args")}
+        if self.enable_bf16:
+            bf16 = ("BFLOAT16_OPERATORS", "BFLOAT162_OPERATORS", "BFLOAT16_CONVERSIONS")
+            lists["cxx"].append("-DBF16_AVAILABLE")
+            lists["nvcc"] += ["-DBF16_AVAILABLE", *(f"-U__CUDA_NO_{what}__" for what in bf16)]
+        return {tool: self.strip_empty_entries(items) for tool, items in lists.items()}
+
+    def jit_load_kwargs(self) -> dict[str, Any]:
+        """The same flags, under the names that `cpp_extension.load` has for them."""
+        lists = self.extra_compile_args()
+        return {"extra_cflags": lists["cxx"], "extra_cuda_cflags": lists.get("nvcc", [])}
+
+    def absolute_include_paths(self) -> list[str]:
+        return [os.path.abspath(path) for path in self._paths("include_paths")]
+
+    # Loading, and installing.
+
     def load(self, verbose: bool = False) -> Any:
         """The module that a setuptools build installed, if it fits; else a JIT build."""
         return self._installed() or self.jit_load(verbose)
 
     def jit_load(self, verbose: bool = False) -> Any:
         self.jit_mode = True
-        return super().load(verbose)
+        try:
+            return super().load(verbose)
+        except UnsupportedError as error:
+            if self.error_log:
+                error.args = (f"{error}\n  Its builder last said: {self.error_log}",)
+            raise
 
     def builder(self) -> Extension:
         """A setuptools extension, for `get_accelerator().build_extension()`."""
-        from opbuild.jit.shipping.setuptools_build import ModuleExtension
+        spec = self._installable().spec()
+        cuda = bool(spec.cuda_archs) and torch_install.cuda_version() is not None
+        nvcc_args = list(spec.nvcc_args)
+        if not targets.target_flags(nvcc_args):
+            nvcc_args += _gencode_flags(spec.cuda_archs)
+        extension = (cpp_extension.CUDAExtension if cuda else cpp_extension.CppExtension)(
+            self.absolute_name(),
+            [os.path.relpath(source) for source in spec.sources],
+            include_dirs=list(map(str, spec.include_paths)),
+            extra_compile_args={"cxx": list(spec.cxx_args), "nvcc": nvcc_args},
+            extra_link_args=list(spec.ldflags),
+        )
+        vars(extension)["opbuild_spec"] = spec
+        return extension
 
-        return ModuleExtension(self.absolute_name(), self)
+    def _installable(self, built_for: Sequence[str] = ()) -> OpBuilder:
+        twin = copy.copy(self)
+        twin._installing_for, twin.jit_mode = built_for, False
+        return twin
+
+    def _installable_spec(self, built_for: Sequence[str] = ()) -> BuildSpec | None:
+        try:
+            return self._installable(built_for).spec()
+        except Exception:  # As when it looks for a toolkit or a variable that only a build needs.
+            return None
 
     def _installed(self) -> Any:
         importlib.import_module("torch")
@@ -100,14 +160,35 @@ class OpBuilder(native.OpBuilder):
             return None
         if found is None or not (found.origin or "").endswith(".so"):
             return None
-        try:
-            spec = self.spec()
-        except (OpBuildError, OSError, TypeError):
-            spec = None  # As when it looks for a GPU or a toolkit that only a build needs.
-        if reason := installed.objection(Path(found.origin or ""), spec):
+        manifest = installed.read(Path(found.origin or ""))
+        if manifest is None:
+            reason: str | None = "opbuild's BuildExtension did not build it from this builder"
+        else:
+            built_for = manifest["watched"]["targets"]
+            reason = installed.cannot_run(manifest, targets.visible_gpus() if built_for else ())
+            if not reason and (spec := self._installable_spec(built_for)):
+                reason = installed.is_stale(manifest, spec)
+        if reason:
             log.warning("not using %s: %s", found.origin, reason)
             return None
         return importlib.import_module(found.name)
+
+    @staticmethod
+    def validate_torch_version(torch_info: dict[str, Any]) -> None:
+        """Raise unless `torch_info["version"]` is this torch's release."""
+        built, running = torch_info["version"], toolchain.dotted(torch_install.release())
+        if built != running:
+            raise ToolchainError(
+                f"The ops were installed for torch {built}, and this is {running}. Reinstall them."
+            )
+
+    def validate_torch_op_version(self, torch_info: dict[str, Any]) -> None:
+        """Raise unless `torch_info` names this torch's toolkit, if the op uses one."""
+
+    def hipify_extension(self) -> None:
+        """Nothing to translate: on ROCm, an op with CUDA sources is not compatible."""
+
+    # Helpers for subclasses.
 
     def cpu_arch(self) -> str:
         # The engine puts the features that this stands for into the key.
@@ -115,9 +196,8 @@ class OpBuilder(native.OpBuilder):
 
     def simd_width(self) -> str:
         features = targets.cpu_features()
-        if "avx512f" in features:
-            return "-D__AVX512__"
-        return "-D__AVX256__" if "avx2" in features else "-D__SCALAR__"
+        widths = {"avx512f": "AVX512", "avx2": "AVX256", "sve": "SVE", "asimd": "NEON"}
+        return f"-D__{next((w for name, w in widths.items() if name in features), 'SCALAR')}__"
 
     def get_cuda_compile_flag(self) -> str:
         return "-D__ENABLE_CUDA__" if torch_install.cuda_version() else "-D__DISABLE_CUDA__"
@@ -129,19 +209,21 @@ class OpBuilder(native.OpBuilder):
         library_dirs: Sequence[str] | None = None,
         verbose: bool = False,
     ) -> bool:
-        """Whether a C function links from these libraries."""
+        """Whether a C function links from these libraries, in the folders that a build searches."""
         if not funcname.isidentifier():
             return False
-        link = [*shlex.split(settings.text("LDFLAGS")), *(f"-L{d}" for d in library_dirs or ())]
-        with tempfile.TemporaryDirectory() as folder:
-            source = Path(folder, "probe.cpp")
-            source.write_text(f'extern "C" char {funcname}();\nint main() {{ {funcname}(); }}\n')
-            command = [*toolchain.find_toolchain().host.command, "-fno-builtin", str(source)]
-            command += ["-o", f"{folder}/probe", *link, *(f"-l{name}" for name in libraries)]
-            status, output = toolchain.run_tool(command)
-        if status and verbose:
-            log.warning("%s does not link: %s", funcname, output)
-        return status == 0
+        folders = list(library_dirs or ())
+        # extra_ldflags() may itself probe, or raise for want of the very library.
+        if not self._probing:
+            twin = copy.copy(self)
+            twin._probing = True
+            with contextlib.suppress(Exception):
+                folders += flags.library_dirs(twin._flags("extra_ldflags"))
+        link = [*(f"-L{folder}" for folder in folders), *probe.search_flags("extra_ldflags")]
+        failure = probe.link_failure(funcname, libraries, link, self._uses_cuda())
+        if failure is not None and verbose:
+            log.warning("%s does not link: %s", funcname, failure)
+        return failure is None
 
     def command_exists(self, cmd: str) -> bool:
         """Whether the command, or one of several joined by "|", is on PATH."""
@@ -164,43 +246,43 @@ class OpBuilder(native.OpBuilder):
     def is_rocm_pytorch() -> bool:
         return importlib.import_module("torch").version.hip is not None
 
+    def _uses_cuda(self) -> bool:
+        return any(str(source).endswith(".cu") for source in self.sources())
+
     def _starts(self, method: str) -> list[Path]:
         # DeepSpeed's paths start above its op_builder/ and op_builder/cpu/, or where setup.py is.
         own = super()._starts(method)
         return [*own, own[0].parent, own[0].parent.parent, Path.cwd()]
 
     def _listed(self, method: str) -> list[str]:
-        items = super()._listed(method)
         if method in ("sources", "include_paths"):
-            return items
-        # torch joins flags into a shell line, so builders put several in one string and quote
-        # their values. Split them as a shell would, without running one.
-        words = [word for item in items for word in _words(item)]
-        if method == "extra_ldflags":
-            # DeepSpeed's builders put the linker's flags among the compiler's.
-            words += [w for w in self._listed("cxx_args") if w.startswith(("-l", "-L", "-fopenmp"))]
-            words += [f"-l{name}" for name in self.libraries_args() if name]
-        elif self.enable_bf16:
-            words.append("-DBF16_AVAILABLE")
-            if method == "nvcc_args":
-                bf16 = ("BFLOAT16_OPERATORS", "BFLOAT162_OPERATORS", "BFLOAT16_CONVERSIONS")
-                words += [f"-U__CUDA_NO_{what}__" for what in bf16]
-        return [word for word in words if word != "-lcudart"]
-
-
-def _words(flag: str) -> list[str]:
-    path = re.fullmatch(r"-[IL](.+)", flag)
-    try:
-        return [flag] if path and os.path.isdir(path[1]) else shlex.split(flag)
-    except ValueError:
-        return [flag]
+            return super()._listed(method)
+        given = self.jit_load_kwargs()
+        words = {
+            name: torch_spec.shell_words(given.get(argument) or ())
+            for name, argument in _LOAD_ARGUMENTS.items()
+        }
+        # DeepSpeed's builders put the linker's flags among the compiler's.
+        words["extra_ldflags"] = [
+            *torch_spec.shell_words(super()._listed("extra_ldflags")),
+            *(word for word in words["cxx_args"] if word.startswith(("-l", "-L", "-fopenmp"))),
+            *(f"-l{name}" for name in self.libraries_args() if name),
+        ]
+        words = {name: [w for w in items if w != "-lcudart"] for name, items in words.items()}
+        # setuptools adds the variables itself.
+        links = any(word.startswith("-l") for word in words["extra_ldflags"])
+        if links and self._installing_for is None and (words[method] or method == "cxx_args"):
+            searched = flags.anchored(probe.search_flags(method), Path.cwd())
+            return [*words[method], *searched]
+        return words[method]
 
 
 class CUDAOpBuilder(OpBuilder):
     """DeepSpeed's CUDAOpBuilder. Where torch has no CUDA, C++-only ops build for the CPU."""
 
     MIN_COMPUTE_CAPABILITY: ClassVar[int | None] = None
-    """The oldest major version that `filter_ccs()` keeps."""
+    """The oldest major version that `filter_ccs()` keeps and `is_compatible()` accepts."""
+    ROCM_SUPPORTED: ClassVar[bool] = True
 
     @property
     def build_for_cpu(self) -> bool:
@@ -210,6 +292,24 @@ class CUDAOpBuilder(OpBuilder):
     @build_for_cpu.setter
     def build_for_cpu(self, value: bool) -> None:
         self.__dict__["_build_for_cpu"] = value
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        """It asks for no toolkit, because the op may be in a bundle."""
+        oldest = self.MIN_COMPUTE_CAPABILITY
+        detects = oldest is not None and not settings.text("DS_IGNORE_CUDA_DETECTION")
+        if self.is_rocm_pytorch() and (self._uses_cuda() or not self.ROCM_SUPPORTED):
+            self.error_log = f"{self.name} needs CUDA, and this torch was built for ROCm."
+        elif detects and oldest and (major := self.cuda_capability_major()) and major < oldest:
+            self.error_log = f"{self.name} needs compute capability {oldest}, and has {major}."
+        else:
+            return super().is_compatible(verbose)
+        if verbose:
+            self.warning(self.error_log)
+        return False
+
+    def cuda_capability_major(self) -> int | None:
+        """Of the first GPU, or None if there is none. CUDA stays uninitialised, so forks work."""
+        return next((major for major, _ in targets.visible_gpus()), None)
 
     def cxx_args(self) -> list[str]:
         return ["-O3", "-Wno-reorder"]
@@ -221,39 +321,55 @@ class CUDAOpBuilder(OpBuilder):
         allowed = [f"-U__CUDA_NO_{what}__" for what in halves]
         return ["-O3", "--use_fast_math", *allowed, *self.compute_capability_args()]
 
+    def extra_compile_args(self) -> dict[str, list[str]]:
+        if self._uses_cuda():
+            self._archs()  # Sets enable_bf16, which the flags depend on.
+        return super().extra_compile_args()
+
     def filter_ccs(self, ccs: list[Any]) -> list[Any]:
-        """Override to drop targets. Each is like "8.0"; give them back so, or as ["8", "0"]."""
-        parts = [cc.split(".") for cc in ccs]
+        """Override to drop targets. Each is text like "8.0", and has `major` and `minor`."""
+        parts = map(archs.SplitArch, ccs)
         return [cc for cc in parts if int(cc[0]) >= (self.MIN_COMPUTE_CAPABILITY or 0)]
 
     def compute_capability_args(self, cross_compile_archs: str | None = None) -> list[str]:
-        from opbuild.jit.native.commands import gencode_flags
-
-        return gencode_flags(self._archs(cross_compile_archs))
+        return _gencode_flags(self._archs(cross_compile_archs))
 
     def version_dependent_macros(self) -> list[str]:
         return [f"-DVERSION_GE_1_{minor}" for minor in (1, 3, 5)]
 
+    def validate_torch_op_version(self, torch_info: dict[str, Any]) -> None:
+        running = toolchain.dotted(torch_install.cuda_version() or ())
+        if running and running != (built := torch_info["cuda_version"]):
+            raise ToolchainError(
+                f"The ops were installed for CUDA {built}, and torch has {running}. Reinstall them."
+            )
+
+    @staticmethod
+    def installed_rocm_version() -> tuple[int, int]:
+        """(major, minor) of the ROCm that torch was built with, or zeros."""
+        hip = importlib.import_module("torch").version.hip or "0.0"
+        major, minor = map(int, re.findall(r"\d+", hip)[:2])
+        return major, minor
+
     def _archs(self, fallback: str | None = None) -> tuple[str, ...]:
-        named = fallback and not settings.text("TORCH_CUDA_ARCH_LIST")
-        wanted = targets.parse_archs(fallback or "") if named else targets.default_archs()
-        kept = [cc if isinstance(cc, str) else ".".join(cc) for cc in self.filter_ccs(list(wanted))]
+        installing = self._installing_for is not None
+        named = self._installing_for or settings.text("TORCH_CUDA_ARCH_LIST") or fallback
+        # What is installed runs on other machines too.
+        default = get_default_compute_capabilities() if installing and not named else "native"
+        wanted = targets.parse_archs(named or default)
+        kept = targets.parse_archs(map(archs.spelled, self.filter_ccs([*map(archs.Arch, wanted)])))
         if not kept:
             raise UnsupportedError(
                 f"{self.name!r} supports none of the architectures {';'.join(wanted)}. "
                 "Name one that its filter_ccs() keeps in TORCH_CUDA_ARCH_LIST."
             )
-        archs = targets.parse_archs(kept)
-        self.enable_bf16 = all(targets.split_arch(arch)[0] >= (8, 0) for arch in archs)
-        return archs
-
-    def spec(self, **variant: int | str) -> BuildSpec:
-        if self._uses_cuda():
-            self._archs()  # Sets enable_bf16, which the flags depend on.
-        return super().spec(**variant)
+        # From 12.2 on, the toolkit computes bf16 in float on a GPU that lacks it.
+        emulated = (torch_install.cuda_version() or ()) >= (12, 2)
+        self.enable_bf16 = emulated or all(archs.Arch(arch).major >= 8 for arch in kept)
+        return archs.with_ptx(kept) if installing else kept
 
     def _uses_cuda(self) -> bool:
-        return not self.build_for_cpu or any(str(s).endswith(".cu") for s in self.sources())
+        return not self.build_for_cpu or super()._uses_cuda()
 
     def _targets(self, sources: Sequence[Path], nvcc_args: Sequence[str]) -> tuple[str, ...]:
         return (targets.named_in(nvcc_args) or self._archs()) if self._uses_cuda() else ()
@@ -271,3 +387,9 @@ class TorchCPUOpBuilder(CUDAOpBuilder):
 
     def get_cuda_compile_flag(self) -> str:
         return "-D__DISABLE_CUDA__" if self.build_for_cpu else "-D__ENABLE_CUDA__"
+
+
+def _gencode_flags(named: Sequence[str]) -> list[str]:
+    from opbuild.jit.native.commands import gencode_flags
+
+    return gencode_flags(named)

@@ -71,6 +71,8 @@ class Accelerator:
     """The `FEATURES` that the back end does not have, whatever its device module offers."""
 
     _compile_backend = "inductor"
+    _written_for_deepspeed = False
+    """Its overrides may have DeepSpeed's arguments in place of ours, which the kit allows for."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {getattr(self, 'name', '?')!r}>"

@@ -19,6 +19,7 @@ _TRAITS = (
     "handles_memory_backpressure",
     "is_triton_supported",
 )
+_OTHERWISE_IN_DEEPSPEED = ("default_generator", "device", "pin_memory")
 _TENSOR_TYPES = {
     "BFloat16Tensor": torch.bfloat16,
     "ByteTensor": torch.uint8,
@@ -48,9 +49,10 @@ def signatures(a: Accelerator) -> None:
         except ValueError:  # Native functions need not have one.
             continue
         try:
-            actual.bind(*required)
             actual.bind(*promised)
-            actual.bind(*required, **optional)
+            if not (a._written_for_deepspeed and member in _OTHERWISE_IN_DEEPSPEED):
+                actual.bind(*required)
+                actual.bind(*required, **optional)
         except TypeError as error:
             takes = ", ".join(p.name + ("" if p in required else "=...") for p in promised)
             raise Failed(member, f"must take ({takes}), but {error}") from error

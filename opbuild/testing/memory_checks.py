@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from inspect import signature
 
 import torch
 
@@ -79,8 +80,9 @@ def counters(a: Accelerator) -> None:
 def pinning(a: Accelerator) -> None:
     """Pinned memory is on the host, aligned, recognised, and holds the same values."""
     values = torch.arange(1001, dtype=torch.float32, device="cpu")[1:]
-    for alignment in (1, 4096):
-        pinned = a.pin_memory(values, alignment)
+    aligns = not a._written_for_deepspeed or "align_bytes" in signature(a.pin_memory).parameters
+    for alignment in (1, 4096) if aligns else (1,):
+        pinned = a.pin_memory(values, alignment) if aligns else a.pin_memory(values)
         expect(isinstance(pinned, torch.Tensor), "pin_memory", f"gave {pinned!r}, not a tensor")
         expect(pinned.device.type == "cpu", "pin_memory", f"gave a tensor on {pinned.device}")
         arrived = pinned.to(a.current_device_name(), non_blocking=True)

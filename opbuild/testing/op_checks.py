@@ -33,8 +33,10 @@ def lookup(a: Accelerator) -> str:
             expect_equal(a.get_op_builder(name), entry.builder, "get_op_builder", f"for {name!r}")
             made = a.create_op_builder(name)
             expect(isinstance(made, entry.builder), "create_op_builder", f"gave {made!r}")
+    # DeepSpeed expects a builder that is "not implemented" for a class name that is unknown.
+    unknown = "no_such_op" if a._written_for_deepspeed else "NoSuchBuilder"
     for member in ("get_op_builder", "create_op_builder"):
-        expect_equal(getattr(a, member)("NoSuchBuilder"), None, member, "for an unknown name")
+        expect_equal(getattr(a, member)(unknown), None, member, "for an unknown name")
     if importlib.util.find_spec("setuptools"):
         command = a.build_extension()
         expect(hasattr(command, "build_extensions"), "build_extension", f"gave {command!r}")
