@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 from opbuild import settings
 from opbuild.authoring.builder import OpBuilder, StrPath
 from opbuild.errors import InputError
-from opbuild.jit import flags, targets
+from opbuild.jit import engine, flags, targets
 from opbuild.jit.cache import key, reader, store, trust
 from opbuild.jit.spec import BuildSpec
 
@@ -46,9 +47,9 @@ def load_inline(
 ) -> Any:
     """Build and load an op from source text. The same text is compiled once, ever.
 
-    `functions` are exported for you. Text that uses torch's C++ API gets torch's headers and
-    pybind11, as in `torch.utils.cpp_extension.load_inline`; other text gets the light binding.
-    `links_torch` overrides that guess.
+    `functions` are exported for you; a mapping gives their docstrings too. Text that uses torch's
+    C++ API gets torch's headers and pybind11, as in `torch.utils.cpp_extension.load_inline`; other
+    text gets the light binding. `links_torch` overrides that guess.
     """
     cpp = "\n".join(_listed("cpp_sources", cpp_sources, alone=True))
     cuda = "\n".join(_listed("cuda_sources", cuda_sources, alone=True))
@@ -73,20 +74,32 @@ def load_inline(
         if not any(_holds(bundle, files) for bundle in settings.prebuilt_dirs()):
             files = _light_files(cpp, cuda, docs, _light_file)
     here = Path.cwd()
+    cflags = flags.anchored(_listed("extra_cflags", extra_cflags), here)
     nvcc_args = flags.anchored(_listed("extra_cuda_cflags", extra_cuda_cflags), here)
+    ldflags = flags.anchored(_listed("extra_ldflags", extra_ldflags), here)
+    include_paths = tuple(here / p for p in _listed("extra_include_paths", extra_include_paths))
     # Both our parallel_for and torch's run on one thread without it.
     threads = ["-fopenmp"] if "parallel_for" in _code(cpp) else []
     spec = BuildSpec(
         name=name,
-        sources=_write(files),
-        include_paths=tuple(here / p for p in _listed("extra_include_paths", extra_include_paths)),
-        cxx_args=flags.anchored([*threads, *_listed("extra_cflags", extra_cflags)], here),
+        # A debugger looks for the files that `#line` names.
+        sources=_write(files, beside={"cpp_sources": cpp, "cuda_sources": cuda}),
+        include_paths=include_paths,
+        cxx_args=(*threads, *cflags),
         nvcc_args=nvcc_args,
-        ldflags=flags.anchored([*threads, *_listed("extra_ldflags", extra_ldflags)], here),
+        ldflags=(*threads, *ldflags),
         cuda_archs=(targets.named_in(nvcc_args) or targets.default_archs()) if cuda else (),
         links_torch=links_torch,
     )
-    return _Described(spec).load(verbose)
+    again = functools.partial(
+        load_inline,
+        extra_cflags=cflags,
+        extra_cuda_cflags=nvcc_args,
+        extra_ldflags=ldflags,
+        extra_include_paths=include_paths,
+        links_torch=links_torch,
+    )
+    return engine.pickles_as(_Described(spec).load(verbose), again, name, cpp, cuda, docs)
 
 
 class _Described(OpBuilder):
@@ -186,7 +199,7 @@ def _holds(place: Path, files: Mapping[str, str]) -> bool:
         return False
 
 
-def _write(files: Mapping[str, str]) -> tuple[Path, ...]:
+def _write(files: Mapping[str, str], beside: Mapping[str, str]) -> tuple[Path, ...]:
     """Keep the text in the cache, under its digest. A bundle may have it already."""
     root, digest = settings.cache_dir(), key.digest(files)
     for place in (root, *settings.prebuilt_dirs()):
@@ -198,8 +211,9 @@ def _write(files: Mapping[str, str]) -> tuple[Path, ...]:
         store.prepare(root)
         with store.writing(root):
             folder = store.make_dir(root, root / "sources" / digest)
-            for name, data in _contents(files).items():
-                store.write_file(root, folder / name, data)
+            for name, data in _contents({**beside, **files}).items():
+                if data:
+                    store.write_file(root, folder / name, data)
     if folder.is_relative_to(root):
         reader.mark_used(folder)
     return tuple(folder / name for name in files)
