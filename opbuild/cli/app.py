@@ -12,6 +12,7 @@ from opbuild.cli.doctor import doctor
 from opbuild.cli.listing import list_ops
 from opbuild.cli.new_accelerator import new_accelerator
 from opbuild.cli.new_op import new_op
+from opbuild.cli.stubs import stubs
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,6 +25,7 @@ app.command()(doctor)
 app.command("list")(list_ops)
 app.command()(build)
 app.command()(check)
+app.command()(stubs)
 
 _cache = typer.Typer(no_args_is_help=True, help="Show or shrink the cache of built ops.")
 _cache.command()(cache.ls)

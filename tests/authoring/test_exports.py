@@ -4,6 +4,8 @@ import gc
 import inspect
 import pydoc
 import random
+import re
+import subprocess
 import sys
 import weakref
 
@@ -12,8 +14,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import opbuild
+from opbuild import _binding
 from opbuild.authoring.exports import describe, exports_of
 from opbuild.errors import ArgumentTypeError, BuildError, CompileError, InputError, KernelError
+from tests import ROOT
 
 SOURCE = r"""
 #include <opbuild/float8.h>
@@ -348,7 +352,13 @@ def test_a_signature_of_the_wrong_length_fails_the_load():
     "text", ["Adds one.", "x: int", "*xs", "x=true", "x=1e-6f", "x=torch.nope"]
 )
 def test_a_signature_that_is_not_python_is_explained(text):
-    from opbuild import _binding
-
     with pytest.raises(BuildError, match="Give names and defaults as in Python"):
         _binding.declare("f", "(int) -> None", text, "")
+
+
+def test_the_manuals_example_runs(tmp_path):
+    page = (ROOT / "docs/binding.md").read_text()
+    for name, text in re.findall(r"```\w+\n(?://|#) (shift\.\w+)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(text)
+    printed = subprocess.check_output([sys.executable, tmp_path / "shift.py"], text=True)
+    assert f"# {printed}" in page
