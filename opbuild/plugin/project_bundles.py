@@ -14,7 +14,7 @@ from opbuild.authoring.builder import BUNDLE_FOLDER, OpBuilder
 from opbuild.errors import InputError
 from opbuild.jit.shipping import bundle
 from opbuild.jit.shipping.wheels import BuildBundles, BundleExtension
-from opbuild.plugin import entry_points
+from opbuild.plugin import builder_lookup, entry_points
 
 __all__: list[str] = []
 
@@ -60,8 +60,8 @@ class _ProjectBundles(BuildBundles):
                 f"[tool.opbuild] names {name!r}, and the project has no package {top!r} at "
                 f"{package}. Name a module of one of its packages."
             )
-        builders = [builder() for builder in _builders(_imported(name, package.parent))]
-        folders = {builder: builder._class_folder() for builder in builders}
+        _import(name, package.parent)
+        folders = {builder: builder._class_folder() for builder in map(_made, _builders(name))}
         own = {b: folder for b, folder in folders.items() if folder.is_relative_to(package)}
         if not own:
             raise InputError(
@@ -73,15 +73,32 @@ class _ProjectBundles(BuildBundles):
             yield BundleExtension(".".join(parts), builder, optional=True)
 
 
-def _builders(module: Any) -> list[type[OpBuilder]]:
-    kinds = [value for value in vars(module).values() if isinstance(value, type)]
-    return [kind for kind in dict.fromkeys(kinds) if issubclass(kind, OpBuilder) and kind.NAME]
+def _builders(name: str) -> list[type[OpBuilder]]:
+    """Those of the project that a module and its imported submodules hold."""
+    top = name.partition(".")[0]
+    modules = [m for each, m in list(sys.modules.items()) if f"{each}.".startswith(f"{name}.")]
+    found = [builder for module in modules for builder in builder_lookup.builders_in(module)]
+    for value in (value for module in modules for value in list(vars(module).values())):
+        offered = builder_lookup.builders_of(value)
+        if offered and value.__module__.partition(".")[0] == top:
+            found += (builder for builder in offered if builder.NAME)
+    return list(dict.fromkeys(found))
 
 
-def _imported(name: str, root: Path) -> Any:
+def _made(builder: type[OpBuilder]) -> OpBuilder:
+    try:
+        return builder()
+    except TypeError as error:
+        raise InputError(
+            f"[tool.opbuild] cannot bundle {builder.__name__}, which needs arguments ({error}). "
+            "Give them defaults, or name a module that does not hold it."
+        ) from error
+
+
+def _import(name: str, root: Path) -> None:
     sys.path.insert(0, str(root))
     try:
-        return importlib.import_module(name)
+        importlib.import_module(name)
     except ImportError as error:
         raise InputError(
             f"[tool.opbuild] names {name!r}, which cannot be imported: "

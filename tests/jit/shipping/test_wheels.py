@@ -143,8 +143,11 @@ def test_pip_builds_a_wheel_for_this_python_when_an_op_needs_it(tmp_path, index,
     if archs:
         tools.nvcc()
     project = flat_project(tmp_path, f'bundle = ["flat.ops"]\ncuda-archs = "{archs}"')
-    pip("wheel", ".", *index, cwd=project, **NO_GPU)
-    (wheel,) = project.glob("*.whl")
+    if archs:
+        hook("build_wheel", project)
+    else:
+        pip("wheel", ".", "-w", "dist", *index, cwd=project, **NO_GPU)
+    (wheel,) = project.glob("dist/*.whl")
     assert "abi3" not in wheel.name
     zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
     built = {entry.name.partition("-")[0] for entry in site.glob("flat/ops/*/entries/*")}
