@@ -1,12 +1,15 @@
-"""Building one small CUDA kernel: opbuild beside bare nvcc, tvm-ffi and torch's cpp_extension.
+"""Building and calling one small CUDA kernel: opbuild beside bare nvcc, tvm-ffi and cpp_extension.
 
-    python benchmarks/build.py [--repeats 3] [--cpp-extension]
+    python benchmarks/build.py [builds] [calls] [--repeats 3] [--cpp-extension]
 
-Every measurement is a new process that has imported torch and initialised CUDA.
-  cold    empty cache to first result
+builds: each measurement is a new process that has imported torch and initialised CUDA.
+  cold    empty cache to first result, for a kernel that returns a tensor
   warm    full cache to a callable: importing the loader, then loading
   first   the first call after that
-  call    host time of one launch: the median of 500-call batches
+calls: host time of one launch. All take turns in one process, in batches of 500.
+  into    the result is an argument
+  new     the function allocates its result
+  op      the same, as a torch op: through @opbuild.op, and through torch.library.custom_op
 """
 
 from __future__ import annotations
@@ -23,8 +26,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 KERNEL = """
 #include <cstdint>
@@ -39,13 +47,19 @@ static void launch(const void* x, void* out, double by, int64_t n, void* stream)
 BINDINGS = {
     "opbuild": """
 #include <opbuild/op.h>
-void scale(opbuild::Tensor x, opbuild::MutableTensor out, double by) {
+void scale_into(opbuild::Tensor x, opbuild::MutableTensor out, double by) {
   launch(x.data<float>(), out.data<float>(), by, x.numel(), opbuild::current_stream());
 }
+opbuild::NewTensor scale(opbuild::Tensor x, double by) {
+  auto out = opbuild::empty_like(x);
+  scale_into(x, out, by);
+  return out;
+}
+OPBUILD_EXPORT(scale_into);
 OPBUILD_EXPORT(scale);
 """,
     "nvcc": """
-extern "C" void scale(const void* x, void* out, double by, int64_t n, void* stream) {
+extern "C" void scale_into(const void* x, void* out, double by, int64_t n, void* stream) {
   launch(x, out, by, n, stream);
 }
 """,
@@ -53,20 +67,35 @@ extern "C" void scale(const void* x, void* out, double by, int64_t n, void* stre
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
-void scale(tvm::ffi::TensorView x, tvm::ffi::TensorView out, double by) {
+using tvm::ffi::Tensor, tvm::ffi::TensorView;
+void scale_into(TensorView x, TensorView out, double by) {
   void* stream = TVMFFIEnvGetStream(x.device().device_type, x.device().device_id);
   launch(x.data_ptr(), out.data_ptr(), by, x.numel(), stream);
 }
+Tensor scale(TensorView x, double by) {
+  Tensor out = Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, x.shape(), x.dtype(), x.device());
+  scale_into(x, out, by);
+  return out;
+}
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(scale_into, scale_into);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(scale, scale);
 """,
     "cpp_extension": """
 #include <c10/cuda/CUDAStream.h>
 #include <torch/extension.h>
-void scale(torch::Tensor x, torch::Tensor out, double by) {
+void scale_into(const torch::Tensor& x, const torch::Tensor& out, double by) {
   launch(x.data_ptr<float>(), out.data_ptr<float>(), by, x.numel(),
          c10::cuda::getCurrentCUDAStream().stream());
 }
-PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("scale", &scale); }
+torch::Tensor scale(const torch::Tensor& x, double by) {
+  auto out = at::empty_like(x);
+  scale_into(x, out, by);
+  return out;
+}
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("scale_into", &scale_into);
+  m.def("scale", &scale);
+}
 """,
 }
 IMPORTS = {
@@ -75,9 +104,25 @@ IMPORTS = {
     "tvm-ffi": "tvm_ffi.cpp",
     "cpp_extension": "torch.utils.cpp_extension",
 }
+CACHES = {
+    "OPBUILD_CACHE_DIR": "opbuild",
+    "TVM_FFI_CACHE_DIR": "tvm-ffi",
+    "TORCH_EXTENSIONS_DIR": "cpp_extension",
+}
+BATCH = 500
 
 
-def load(way: str, module: Any, source: Path) -> Callable[..., object]:
+def source_of(way: str, folder: Path) -> Path:
+    source = folder / way / "scale.cu"
+    if not source.exists():
+        source.parent.mkdir()
+        source.write_text(KERNEL + BINDINGS[way])
+    return source
+
+
+def load(way: str, source: Path) -> Any:
+    """Something with the functions `scale_into` and `scale`."""
+    module = importlib.import_module(IMPORTS[way])
     if way == "opbuild":
 
         class ScaleBuilder(module.CUDAOpBuilder):
@@ -86,107 +131,164 @@ def load(way: str, module: Any, source: Path) -> Callable[..., object]:
             def sources(self) -> list[Path]:
                 return [source]
 
-        return ScaleBuilder().load().scale
+        return ScaleBuilder().load()
     if way == "tvm-ffi":
-        return module.load(name="scale", cuda_files=[str(source)]).scale
+        return module.load(name="scale", cuda_files=[str(source)])
     if way == "cpp_extension":
-        return module.load(name="scale", sources=[str(source)]).scale
-
-    import torch
+        return module.load(name="scale", sources=[str(source)])
 
     library = source.with_suffix(".so")
     if not library.exists():
         arch = "-arch=sm_{}{}".format(*torch.cuda.get_device_capability())
         command = ["nvcc", arch, "-shared", "-Xcompiler=-fPIC", source, "-o", library]
         subprocess.run(command, check=True)
-    scale = module.CDLL(str(library)).scale
+    launch = module.CDLL(str(library)).scale_into
     pointer = module.c_void_p
-    scale.argtypes = [pointer, pointer, module.c_double, module.c_int64, pointer]
+    launch.argtypes = [pointer, pointer, module.c_double, module.c_int64, pointer]
     stream = torch._C._cuda_getCurrentRawStream
-    return lambda x, out, by: scale(x.data_ptr(), out.data_ptr(), by, x.numel(), stream(0))
+
+    def scale_into(x, out, by):
+        launch(x.data_ptr(), out.data_ptr(), by, x.numel(), stream(0))
+
+    def scale(x, by):
+        out = torch.empty_like(x)
+        launch(x.data_ptr(), out.data_ptr(), by, x.numel(), stream(0))
+        return out
+
+    return SimpleNamespace(scale_into=scale_into, scale=scale)
 
 
-def measure(way: str, source: Path) -> dict[str, float]:
-    """Seconds, in this process."""
-    import torch
+def check(way: str, x: torch.Tensor, out: torch.Tensor) -> None:
+    if not torch.equal(out.cpu(), x.cpu() * 3):
+        raise SystemExit(f"{way} gave a wrong result")
 
+
+def time_load(way: str, source: Path) -> list[float]:
+    """Seconds to import, to load and to make the first call, in this process."""
     x = torch.randn(1024, device="cuda")
-    out, expected = torch.empty_like(x), (x * 3).cpu()
     began = time.perf_counter()
-    module = importlib.import_module(IMPORTS[way])
+    importlib.import_module(IMPORTS[way])
     imported = time.perf_counter()
-    scale = load(way, module, source)
+    op = load(way, source)
     loaded = time.perf_counter()
-    scale(x, out, 3.0)
+    out = op.scale(x, 3.0)
     torch.cuda.synchronize()
     ready = time.perf_counter()
-    if not torch.equal(out.cpu(), expected):
-        raise SystemExit(f"{way} gave a wrong result")
-    batches = []
-    for _ in range(61):
-        start = time.perf_counter()
-        for _ in range(500):
-            scale(x, out, 3.0)
-        batches.append((time.perf_counter() - start) / 500)
-        torch.cuda.synchronize()
-    return {
-        "import": imported - began,
-        "load": loaded - imported,
-        "first": ready - loaded,
-        "call": statistics.median(batches),
-    }
+    check(way, x, out)
+    return [imported - began, loaded - imported, ready - loaded]
 
 
-def measure_in_new_process(way: str, folder: Path) -> dict[str, float]:
-    source = folder / "scale.cu"
-    if not source.exists():
-        source.write_text(KERNEL + BINDINGS[way])
-    caches = ("OPBUILD_CACHE_DIR", "TVM_FFI_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
-    environment = os.environ | dict.fromkeys(caches, str(folder / "cache"))
-    command = [sys.executable, __file__, "--measure", way, str(source)]
+def time_load_in_new_process(way: str, folder: Path) -> list[float]:
+    environment = os.environ | dict.fromkeys(CACHES, str(folder / way / "cache"))
+    command = [sys.executable, __file__, "--measure", way, str(source_of(way, folder))]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     return json.loads(output.splitlines()[-1])
 
 
-def compare(ways: list[str], repeats: int) -> None:
+def print_table(heads: list[str], rows: dict[str, list[float]], note: str) -> None:
+    first, ours = next(iter(rows.items()))
+    print(f"{'':24}" + "".join(f"{head:>18}" for head in heads))
+    for name, row in rows.items():
+        cells = (
+            f"{value:.2f} ({value / base:.2f}x)" for value, base in zip(row, ours, strict=True)
+        )
+        print(f"{name:24}" + "".join(f"{cell:>18}" for cell in cells))
+    print(f"{note} In brackets: the time as a multiple of {first}'s.\n", flush=True)
+
+
+def compare_builds(ways: list[str], repeats: int, folder: Path) -> None:
+    """Leaves the first build of each in `folder`."""
     for package in ("opbuild", "tvm_ffi"):
         # As pip does on installing, so that no import is timed compiling Python.
         if (found := importlib.util.find_spec(package)) and found.origin:
             compileall.compile_dir(Path(found.origin).parent, quiet=2)
     runs: dict[str, list[tuple[float, ...]]] = {way: [] for way in ways}
     for repeat in range(repeats):
+        place = Path(tempfile.mkdtemp(dir=folder)) if repeat else folder
         for way in ways:
             if repeat and way == "cpp_extension":
-                continue  # It takes most of a minute.
-            with tempfile.TemporaryDirectory() as name:
-                cold, warm = (measure_in_new_process(way, Path(name)) for _ in range(2))
-            steps = [warm["import"], warm["load"], warm["import"] + warm["load"], warm["first"]]
-            row = (cold["import"] + cold["load"] + cold["first"], *(s * 1e3 for s in steps))
-            runs[way].append((*row, min(cold["call"], warm["call"]) * 1e6))
+                continue  # It takes a minute.
+            cold = time_load_in_new_process(way, place)
+            imported, loaded, first = (s * 1e3 for s in time_load_in_new_process(way, place))
+            runs[way].append((sum(cold), imported, loaded, imported + loaded, first))
     medians = {w: [statistics.median(c) for c in zip(*runs[w], strict=True)] for w in ways}
-    heads = ("cold s", "import ms", "load ms", "= warm ms", "first ms", "call µs")
-    print(f"{'':14}" + "".join(f"{head:>18}" for head in heads))
-    for way, row in medians.items():
-        pairs = zip(row, medians["opbuild"], strict=True)
-        print(f"{way:14}" + "".join(f"{f'{v:.2f} ({v / ours:.2f}x)':>18}" for v, ours in pairs))
-    print(f"Medians of {repeats}. In brackets: the time as a multiple of opbuild's.")
+    heads = ["cold s", "import ms", "load ms", "= warm ms", "first ms"]
+    print_table(heads, medians, f"Medians of {repeats}.")
+    print(f"A cold build takes {medians['opbuild'][0] / medians['nvcc'][0]:.2f}x bare nvcc's.\n")
+
+
+def torch_ops(source: Path, kernel: Callable[..., torch.Tensor]) -> dict[str, Any]:
+    """The same kernel as a torch op, with a fake, in two ways."""
+    import opbuild
+
+    @opbuild.op("benchmark::scale", cuda=source)
+    def scale(x: torch.Tensor, by: float) -> torch.Tensor:
+        return x * by
+
+    @torch.library.custom_op("benchmark::custom_scale", mutates_args=(), device_types="cuda")
+    def custom_scale(x: torch.Tensor, by: float) -> torch.Tensor:
+        return kernel(x, by)
+
+    custom_scale.register_fake(lambda x, by: torch.empty_like(x))
+    return {"@opbuild.op": scale, "torch.library.custom_op": custom_scale}
+
+
+def microseconds(calls: list[Callable[[], object]]) -> list[float]:
+    # Late, since it imports opbuild, which a measuring process must time.
+    from timing import host_seconds, take_turns
+
+    times = take_turns(calls, rounds=101, watch=partial(host_seconds, repeats=BATCH))
+    return [statistics.median(spans) * 1e6 for spans in times]
+
+
+def compare_calls(ways: list[str], folder: Path) -> None:
+    with ThreadPoolExecutor() as pool:  # Whatever is not built yet builds side by side.
+        list(pool.map(partial(time_load_in_new_process, folder=folder), ways))
+    os.environ.update({name: str(folder / way / "cache") for name, way in CACHES.items()})
+    ops = {way: load(way, source_of(way, folder)) for way in ways}
+    wrapped = torch_ops(source_of("opbuild", folder), ops["opbuild"].scale)
+    x = torch.randn(1024, device="cuda")
+    out = torch.empty_like(x)
+    for way, op in ops.items():
+        op.scale_into(x, out.zero_(), 3.0)
+        check(way, x, out)
+    new = {way: op.scale for way, op in ops.items()} | wrapped
+    for way, scale in new.items():
+        check(way, x, scale(x, 3.0))
+
+    into = microseconds([partial(op.scale_into, x, out, 3.0) for op in ops.values()])
+    allocating = dict(
+        zip(new, microseconds([partial(f, x, 3.0) for f in new.values()]), strict=True)
+    )
+    rows = {way: [spent, allocating[way]] for way, spent in zip(ways, into, strict=True)}
+    print_table(["into µs", "new µs"], rows, "Medians of 101 batches.")
+    print_table(["op µs"], {way: [allocating[way]] for way in wrapped}, "The same.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help="builds, calls, or by default both")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cpp-extension", action="store_true", help="add torch's loader (slow)")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        print(json.dumps(measure(options.measure[0], Path(options.measure[1]))))
+        print(json.dumps(time_load(options.measure[0], Path(options.measure[1]))))
         return
+    parts = set(options.parts or ("builds", "calls"))
+    if unknown := parts - {"builds", "calls"}:
+        parser.error(f"{unknown.pop()!r} is no part. Choose from builds and calls.")
     ways = ["opbuild", "nvcc"]
     if importlib.util.find_spec("tvm_ffi"):
         ways.append("tvm-ffi")
     else:
         print('tvm-ffi is left out. To include it: pip install ".[bench]"')
-    compare(ways + ["cpp_extension"] * options.cpp_extension, options.repeats)
+    ways += ["cpp_extension"] * options.cpp_extension
+    with tempfile.TemporaryDirectory() as folder:
+        if "builds" in parts:
+            compare_builds(ways, options.repeats, Path(folder))
+        if "calls" in parts:
+            compare_calls(ways, Path(folder))
 
 
 if __name__ == "__main__":
