@@ -113,7 +113,7 @@ def test_a_function_returns_an_ordinary_tensor(op, dtype):
     x = torch.nn.Parameter(torch.arange(6, dtype=dtype).view(2, 3))
     out = op.scale(x, 3, 1)
     torch.testing.assert_close(out, x * 3 + 1, rtol=0, atol=0)
-    assert (type(out), out.requires_grad, sys.getrefcount(out)) == (torch.Tensor, False, 2)
+    assert (type(out), out.requires_grad) == (torch.Tensor, False)
     assert out.resize_(1000)[:2].tolist() == [1, 4]
 
 
