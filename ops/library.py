@@ -127,9 +127,10 @@ def operator(
         signature = Signature(body, mutates_args, known, is_method=True)
         record: Any = namedtuple("Call", signature.names)  # type: ignore[misc]
         flat, values = _flattened(signature, records)
+        has_keywords = signature.positional < len(signature.names)
 
         def reference(front: Op[Any], call: Call) -> Any:
-            return body(front, **call._asdict())
+            return body(front, **call._asdict()) if has_keywords else body(front, *call)
 
         def compute(front: Op[Any], call: Call, *tensors: torch.Tensor | None) -> Any:
             if _any_autocast():  # A back end's torch calls would change dtype, and its kernels not.

@@ -67,7 +67,7 @@ class Signature:
         self.function = function
         self._declared = list(inspect.signature(function).parameters.values())[is_method:]
         try:
-            self.annotations = typing.get_type_hints(function)
+            self.annotations = typing.get_type_hints(function, localns=_usual_names(function))
         except (NameError, AttributeError) as error:
             raise self._refusal(
                 f"an annotation is unknown ({error}). Import it at the top"
@@ -110,8 +110,13 @@ class Signature:
             if results is None:
                 return self.returns == "()"
             return self.returns == "Tensor" and isinstance(results, Tensor)
-        spelled = "Tensor[]", f"({', '.join(['Tensor'] * len(results))})"
-        return self.returns in spelled and all(isinstance(item, Tensor) for item in results)
+        if self.returns == "Tensor[]":
+            return all(isinstance(item, Tensor) for item in results)
+        kinds = self.returns.strip("()").split(", ")
+        return len(results) == len(kinds) > 1 and all(
+            isinstance(item, Tensor) or (item is None and kind == "Tensor?")
+            for item, kind in zip(results, kinds, strict=True)
+        )
 
     def method(self, body: str, names: Mapping[str, Any]) -> Callable[..., Any]:
         """A method with these parameters after `self`, which runs `body` among `names`.
@@ -163,17 +168,25 @@ class Signature:
         if result is type(None):
             return "()"
         if typing.get_origin(result) is tuple:
-            if len(items) > 1 and set(items) == {Tensor}:
-                return f"({', '.join(['Tensor'] * len(items))})"
+            kinds = [str(_schema_type(item)) for item in items]
+            if len(kinds) > 1 and set(kinds) <= {"Tensor", "Tensor?"}:
+                return f"({', '.join(kinds)})"
         elif (kind := _schema_type(result)) in ("Tensor", "Tensor[]"):
             return kind
         raise self._refusal(
-            "annotate the result as Tensor, tuple[Tensor, Tensor] of two or more, list[Tensor] or "
-            "None. A number is returned as a tensor"
+            "annotate the result as Tensor, a tuple of two or more (each may be `| None`), "
+            "list[Tensor] or None. A number is returned as a tensor"
         )
 
     def _refusal(self, message: str) -> InputError:
         return InputError(f"{self.function.__qualname__}: {message}.")
+
+
+def _usual_names(function: Callable[..., Any]) -> dict[str, Any]:
+    """For annotations whose imports are local, or only for the type checker."""
+    defined = inspect.unwrap(function).__globals__
+    usual = {"torch": torch, "Tensor": Tensor, "Sequence": Sequence}
+    return {name: value for name, value in usual.items() if name not in defined}
 
 
 def _schema_type(annotation: Any) -> str | None:

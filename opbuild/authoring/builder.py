@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -132,6 +133,8 @@ class OpBuilder:
         name = tuple(variant.items())
         if name not in loaded:
             loaded[name] = engine.load(self.spec(**variant), self.compiler(), self.bundles())
+            if self._is_importable():  # Then a pickle opens wherever its package is installed.
+                engine.pickles_as(loaded[name], functools.partial(self.kernels, **variant))
         return loaded[name]
 
     def bind(self) -> Any:
@@ -154,9 +157,9 @@ class OpBuilder:
         else:
             op = self.bind()
         # Not imported for the asking: if the op is a front, its base class is loaded already.
-        library = sys.modules.get("opbuild.ops.library")
-        if isinstance(op, getattr(library, "Op", ())):
-            op._builder = self
+        front: Any = getattr(sys.modules.get("opbuild.ops.library"), "Op", ())
+        if isinstance(op, front) and "<locals>" not in type(self).__qualname__:
+            vars(op)["_builder"] = self
         return op
 
     def extension(self, package: str) -> Extension:
@@ -164,6 +167,11 @@ class OpBuilder:
         from opbuild.jit.shipping.setuptools_build import BundleExtension
 
         return BundleExtension(f"{package}.{BUNDLE_FOLDER}", self)
+
+    def _is_importable(self) -> bool:
+        cls = type(self)
+        found = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None)
+        return found is cls and cls.__module__ not in ("__main__", "__mp_main__")
 
     def _own_flags(self) -> tuple[str, ...]:
         """Flags of this kind of builder, for compiling and for linking."""

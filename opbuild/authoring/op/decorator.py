@@ -97,7 +97,7 @@ def op(
             for device_type, given in kernels.items()
             if given is not None
         }
-        found = Kernels(name, reference.__name__, builders)
+        found = Kernels(name, signature, builders)
         return _operator(Definition(name, signature, found, strided, autocast))
 
     return decorate

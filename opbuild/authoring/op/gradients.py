@@ -85,6 +85,10 @@ def _filled(template: Arguments, tensors: Sequence[Tensor]) -> Arguments:
     return arguments
 
 
+def _listed(results: Any) -> Sequence[Any]:
+    return results if isinstance(results, (tuple, list)) else [results]
+
+
 class DecoratedOp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
@@ -94,7 +98,7 @@ class DecoratedOp(torch.autograd.Function):
         if backward is None:
             ctx.set_materialize_grads(False)
         elif "result" in backward.extras:
-            tensors = (*tensors, *tensors_in([results]))
+            tensors = (*tensors, *_listed(results))
         ctx.save_for_backward(*tensors)
         return tuple(results) if isinstance(results, list) else results
 
@@ -133,7 +137,7 @@ def _of_body(
             for x, wanted in zip(tensors, needed, strict=True)
         ]
         signature = definition.signature
-        results = tensors_in([signature.apply(signature.function, _filled(template, inputs))])
+        results = _listed(signature.apply(signature.function, _filled(template, inputs)))
     pairs = zip(results, grads, strict=True)
     live = [(result, grad) for result, grad in pairs if grad is not None and result.requires_grad]
     if not live:
@@ -157,7 +161,7 @@ def _of_function(
     signature, extras = definition.signature, dict[str, Any]()
     if "kernels" in backward.extras:
         grads, arguments = mapped(dense, grads), mapped(definition.prepare, arguments)
-        extras["kernels"] = definition.kernels.load(grads[0].device).library
+        extras["kernels"] = definition.kernels.load(tensors_in(grads)[0].device).library
     if "result" in backward.extras:
         extras["result"] = results[0] if signature.returns == "Tensor" else tuple(results)
     given = dict(zip(signature.names, arguments, strict=True))
@@ -213,7 +217,7 @@ OPAQUE_SUFFIX = "__gradients"
 
 def opaque_schema(definition: Definition) -> str:
     parameters = "".join(f", {p.type} {p.name}" for p in definition.signature.parameters)
-    return f"(Tensor[] _grads, Tensor[] _results, bool[] _needed{parameters}) -> Tensor[]"
+    return f"(Tensor?[] _grads, Tensor?[] _results, bool[] _needed{parameters}) -> Tensor[]"
 
 
 def _opaque_op(definition: Definition) -> Any:
@@ -223,7 +227,7 @@ def _opaque_op(definition: Definition) -> Any:
 
 def run_opaque(definition: Definition, *call: Any) -> Any:
     grads, _, needed, *arguments = call
-    backward = backward_for(definition, grads[0].device, has_kernel=True)
+    backward = backward_for(definition, tensors_in(grads)[0].device, has_kernel=True)
     if backward is None:
         raise UnsupportedError(
             f"This graph was traced with a backward that {definition.name} no longer has. "

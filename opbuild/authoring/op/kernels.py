@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,9 @@ from typing import Any, ClassVar
 import torch
 
 from opbuild.authoring.builder import CUDAOpBuilder, OpBuilder, StrPath, TorchCPUOpBuilder
+from opbuild.authoring.exports import describe
 from opbuild.errors import BuildError, InputError
+from opbuild.ops.signature import Signature
 from opbuild.plugin.selection import get_accelerator
 
 Sources = StrPath | Sequence[StrPath] | type[OpBuilder]
@@ -40,7 +43,7 @@ def builder_for(
 ) -> type[OpBuilder]:
     """The builder class for one keyword of the decorator."""
     members = {"NAME": name, "__module__": reference.__module__, "__doc__": reference.__doc__}
-    title = f"{name.partition('::')[2]}_{device_type}_builder".title().replace("_", "")
+    title = re.sub("[_:]", "", f"{name}_{device_type}_builder".title())
     if device_type == "gpu" or not device_type.islower():
         raise InputError(f"{name}: {device_type!r} is no device type. Write cpu=... or cuda=....")
     if isinstance(given, type) and issubclass(given, OpBuilder):
@@ -73,10 +76,13 @@ class Kernel:
 class Kernels:
     """An op's kernels by device type. Each is chosen once, and built when it is first called."""
 
-    def __init__(self, name: str, alias: str, builders: Mapping[str, type[OpBuilder]]) -> None:
+    def __init__(
+        self, name: str, signature: Signature, builders: Mapping[str, type[OpBuilder]]
+    ) -> None:
         self.builders = builders
         self._name = name
-        self._exports = list(dict.fromkeys([name.partition("::")[2], alias]))
+        self._signature = signature
+        self._exports = list(dict.fromkeys([name.partition("::")[2], signature.function.__name__]))
         self._chosen: dict[str, type[OpBuilder] | None] = {"meta": None}
         self._loaded: dict[str, Kernel] = {}
 
@@ -99,8 +105,26 @@ class Kernels:
             builder = self.builder(device)
             assert builder is not None
             library = builder().load()
-            self._loaded[device.type] = Kernel(self._export(library, device), library)
+            function = self._export(library, device)
+            if fault := self._disagreement(function):
+                raise BuildError(f"{self._name}: its {device.type} kernel {fault}")
+            self._loaded[device.type] = Kernel(function, library)
         return self._loaded[device.type]
+
+    def _disagreement(self, function: Callable[..., Any]) -> str | None:
+        """How a light function's parameters differ from the op's."""
+        if (export := describe(function)) is None:
+            return None
+        ours, theirs = self._signature.names, [parameter.name for parameter in export.parameters]
+        if len(theirs) < len(ours) or (theirs != ours and sorted(theirs) == sorted(ours)):
+            return f"takes ({', '.join(theirs)}), and the op ({', '.join(ours)}). Make them agree."
+        for declared, native in zip(self._signature.parameters, export.parameters, strict=False):
+            if native.written and not declared.written:
+                return (
+                    f"takes {declared.name} as a MutableTensor. Make it a Tensor there, or add "
+                    f'"{declared.name}" to mutates_args.'
+                )
+        return None
 
     def _export(self, library: Any, device: torch.device) -> Callable[..., Any]:
         for name in self._exports:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +17,11 @@ from opbuild import _torch
 from opbuild.authoring.op.arguments import Arguments, mapped, tensors_in
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.ops.signature import Signature
+
+# torch notes in globals that a mode is active. Two threads' modes that end out of order would
+# leave the note for good, and torch.compile would then skip every function.
+_lock = threading.RLock()
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ def rehearse(
     reference: Callable[..., Any],
 ) -> Rehearsal:
     """Raises what the reference raises for these arguments, and changes none of them."""
-    with _torch.without_dispatch_modes(), _torch.DisableTorchFunction(), torch.no_grad():
+    with _lock, _torch.without_dispatch_modes(), _torch.DisableTorchFunction(), torch.no_grad():
         try:
             with _quietly(), _torch.FakeTensorMode(allow_non_fake_inputs=True):
                 fakes = mapped(_stand_in, arguments, (Tensor, torch.SymInt))
@@ -107,6 +114,13 @@ class _Watcher(_torch.TorchDispatchMode):  # type: ignore[misc, name-defined]
                 f"{self._op} draws random numbers ({func}), so its kernel and its gradient cannot "
                 "agree with it. Draw them outside the op, and pass them as a tensor."
             )
+        for tensor in tensors_in(given.values()):
+            is_trained = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
+            if is_trained and not self._viewed_by(tensor):
+                raise InputError(
+                    f"{self._op} reads a parameter that is not one of its arguments, and would "
+                    "give it no gradient. Pass it as an argument."
+                )
         for argument in formal:
             if argument.alias_info is not None and argument.alias_info.is_write:
                 self._allow_write(given[argument.name])

@@ -20,8 +20,8 @@ def outline(results: Any) -> Any:
 
 def difference(results: Any, wanted: Any, any_size: bool = False) -> str | None:
     """How the results differ from those wanted, as the rest of a sentence about the kernel."""
-    if _count(results) != _count(wanted):
-        return f"returned {_count(results)}, and the reference returns {_count(wanted)}."
+    if _form(results) != _form(wanted):
+        return f"returned {_form(results)}, and the reference returns {_form(wanted)}."
     pairs = list(zip(tensors_in([results]), tensors_in([wanted]), strict=True))
     for index, (have, want) in enumerate(pairs):
         which = f"result {index}" if len(pairs) > 1 else "a result"
@@ -51,12 +51,12 @@ def misplacement(results: Any, arguments: Arguments, device: torch.device) -> st
     return None
 
 
-def _count(results: Any) -> str:
-    if isinstance(results, tuple | list) and all(isinstance(x, Tensor) for x in results):
-        return f"a sequence of {len(results)} tensors"
+def _form(results: Any) -> str:
+    if isinstance(results, tuple | list):
+        return f"({', '.join(map(_form, results))})"
     if isinstance(results, Tensor):
-        return "one tensor"
-    return "nothing" if results is None else f"a value of type {type(results).__name__}"
+        return "a tensor"
+    return "None" if results is None else f"a value of type {type(results).__name__}"
 
 
 def _strides(tensor: Tensor) -> list[int]:

@@ -6,16 +6,19 @@ So each traced call leaves a digest of that code in the graph, as a node that co
 
 from __future__ import annotations
 
+import dis
 import functools
 import hashlib
 import sys
-from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Iterable, Iterator
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
 from opbuild.authoring.op.registration import registered
+
+Seen = dict[tuple[int, tuple[str, ...]], object]
 
 _PLAIN = (str, bytes, int, float, complex, type(None), torch.dtype)
 
@@ -33,70 +36,68 @@ def mark(name: str, revision: str) -> None:
 def _digest(name: str, revision: str) -> str:
     if torch.compiler.is_exporting():  # An exported graph holds the op alone.
         return ""
-    return hashlib.sha256(repr([*_of_op(name, set())]).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr([*_of_op(name, {})]).encode()).hexdigest()[:32]
 
 
-def _of_op(name: str, seen: set[int]) -> Iterator[object]:
+def _of_op(name: str, seen: Seen) -> Iterator[object]:
     definition = registered[name].definition
     yield definition.strided, definition.autocast
-    for place, backward in definition.backwards.items():
-        # Which backward serves a call depends on whose kernels do.
-        yield place, [*filter(_has_own_kernels(name), definition.kernels.builders)]
-        yield from _facts(backward.function, (), seen)
-    yield from _facts((definition.signature.function, definition.custom_fake), (), seen)
+    if definition.backwards:  # Which one serves a call depends on whose kernels do.
+        kinds = [kind for kind in ("cpu", "cuda") if kind in definition.kernels.builders]
+        yield [kind for kind in kinds if definition.kernels.are_own(torch.device(kind))]
+    backwards = {place: backward.function for place, backward in definition.backwards.items()}
+    yield from _facts((definition.signature.function, definition.custom_fake, backwards), (), seen)
 
 
-def _has_own_kernels(name: str) -> Any:
-    kernels = registered[name].definition.kernels
-    return lambda kind: kind in ("cpu", "cuda") and kernels.are_own(torch.device(kind))
-
-
-def _facts(value: Any, names: tuple[str, ...], seen: set[int]) -> Iterator[object]:
+def _facts(value: Any, names: tuple[str, ...], seen: Seen) -> Iterator[object]:
     """The code and the constants that a value leads to. `names` are those that its user spells."""
     if isinstance(value, _PLAIN):
         yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _facts(item, names, seen)
-    elif isinstance(value, dict):
-        yield from _facts([*value.items()], names, seen)
-    elif isinstance(value, frozenset | set):
-        yield sorted(repr(item) for item in value if isinstance(item, _PLAIN))
-    elif isinstance(value, CodeType):
-        yield value.co_code, value.co_names
-        yield from _facts(value.co_consts, names, seen)
-    elif isinstance(value, functools.partial):
-        yield from _facts((value.func, value.args, value.keywords), names, seen)
-    elif isinstance(value, torch.Tensor):
-        yield value.shape, value.dtype, value.tolist()
-    elif _is_stable(value):
-        yield getattr(value, "__name__", None)
-    elif (visit := hash((id(value), names))) not in seen:
-        seen.add(visit)
-        yield from _members(value, names, seen)
-
-
-def _members(value: Any, names: tuple[str, ...], seen: set[int]) -> Iterator[object]:
+        return
     if isinstance(value, FunctionType):
         names = tuple(_names_in(value.__code__))
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        used = [value.__globals__.get(name) for name in names]
-        parts = value.__code__, value.__defaults__, value.__kwdefaults__, cells, used
-        yield from _facts(parts, names, seen)
-    elif (name := getattr(type(value), "_op_name", None)) in registered:
-        yield from _of_op(name, seen)
-    else:  # A module, a class or an instance.
-        members = {**vars(type(value)), **getattr(value, "__dict__", {})}
-        wanted = (*names, "__call__", "__func__", "__wrapped__", "forward", "backward")
-        yield from _facts([members.get(name) for name in wanted], names, seen)
-        yield from _facts(getattr(value, "__func__", None), names, seen)
+    if (id(value), names) not in seen:
+        seen[id(value), names] = value  # Kept alive, so that no other object gets its id.
+        if (name := getattr(type(value), "_op_name", None)) in registered:
+            yield from _of_op(name, seen)
+            return
+        for part in _parts(value, names):
+            yield from _facts(part, names, seen)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+def _parts(value: Any, names: tuple[str, ...]) -> Iterable[Any]:
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, frozenset | set):
+        return sorted(repr(item) for item in value if isinstance(item, _PLAIN))
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, value.co_consts
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return value.__func__, getattr(value, "__self__", None)
+    if isinstance(value, torch.Tensor):  # Its values become a constant of the graph.
+        return value.shape, value.dtype, value.is_meta or repr(value.tolist())
+    if _is_stable(value):
+        return getattr(value, "__name__", None), getattr(value, "__wrapped__", None)
+    if isinstance(value, FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+        used = [value.__globals__.get(name) for name in _names_in(value.__code__, "LOAD_GLOBAL")]
+        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used
+    members = {**vars(type(value)), **getattr(value, "__dict__", {})}  # A module, class or object.
+    return [
+        members.get(name) for name in (*names, "__call__", "__wrapped__", "forward", "backward")
+    ]
+
+
+def _names_in(code: CodeType, only: str = "") -> Iterator[str]:
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, CodeType):
+            yield from _names_in(step.argval, only)
+        elif step.opcode in dis.hasname and only in ("", step.opname):
+            yield step.argval
 
 
 def _is_stable(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Where a decorated op's kernels come from, and who finds its builders."""
 
 import importlib
+import pickle
 
 import pytest
 import torch
@@ -52,6 +53,29 @@ def test_nothing_compiles_before_a_call_and_a_failed_build_never_falls_back(myli
     source.write_text(right)
     mylib.fill(x)
     assert x.item() == 1
+
+
+def test_a_kernel_whose_parameters_are_not_the_ops_is_refused(mylib):
+    def undeclared(out: torch.Tensor) -> torch.Tensor:
+        return out + 1
+
+    for body, said in [(undeclared, "out as a MutableTensor"), (product, r"and the op \(x, y\)")]:
+        op = opbuild.op("unlike::fill", cpu=mylib.fill.builders["cpu"])(body)
+        with pytest.raises(BuildError, match=said):
+            op(*torch.ones(body.__code__.co_argcount, 1))
+
+
+def test_a_builders_kernels_pickle_by_its_name(site, cache):
+    source = """
+        import opbuild
+        class Fill(opbuild.OpBuilder):
+            NAME = "fill"
+            def sources(self): return ["fill.cpp"]
+    """
+    site.install("held", {"held.py": source, "fill.cpp": LIBRARY["mylib/fill.cpp"]})
+    kernels = importlib.import_module("held").Fill().kernels(N=1)
+    data = pickle.dumps(kernels)
+    assert bytes(site.root) not in data and pickle.loads(data) is kernels
 
 
 def test_a_missing_export_is_named():

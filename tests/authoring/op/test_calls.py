@@ -5,7 +5,9 @@ import inspect
 import pickle
 import pydoc
 import random
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, Optional
 
 import pytest
@@ -153,8 +155,11 @@ def test_a_result_never_shares_memory_with_an_argument(run):
         (lambda x: x[:1].clone(), r"wrong shape: it has \[1, 4\].* has \[3, 4\]"),
         (lambda x: x.double(), "wrong dtype: it has torch.float64.* has torch.float32"),
         (lambda x: x.T.contiguous().T, r"wrong layout: it has strides \(1, 3\).* \(4, 1\)"),
-        (lambda x: (x + 1, x + 1), "returned a sequence of 2 tensors"),
-        (lambda x: None, "returned nothing"),
+        (
+            lambda x: (x + 1, x + 1),
+            r"returned \(a tensor, a tensor\), and the reference returns a tensor",
+        ),
+        (lambda x: None, "returned None"),
         (lambda x: x.to("meta"), "returned a tensor on meta"),
         (lambda x: x, "returned memory of an argument"),
     ],
@@ -210,7 +215,12 @@ def test_a_body_that_cannot_be_a_reference_is_refused():
     def attend(x: Tensor) -> Tensor:
         return torch.nn.functional.scaled_dot_product_attention(x, x, x).contiguous()
 
-    x = torch.zeros(1, 1, 2, 8)
+    def closed(x: Tensor) -> Tensor:
+        return x * weight
+
+    x, weight = torch.zeros(1, 1, 2, 8), torch.nn.Parameter(torch.ones(8))
+    with pytest.raises(InputError, match="reads a parameter that is not one of its arguments"):
+        make(closed)(x)
     with pytest.raises(UnsupportedError, match="draws random numbers"):
         make(noisy)(x)
     with pytest.raises(InputError, match=r'writes to x.*mutates_args=\["x"\]'):
@@ -315,6 +325,20 @@ def test_an_op_whose_name_another_function_took_raises():
     opbuild.op("twice::named")(norm)
     with pytest.raises(UnsupportedError, match=r"product is no longer .*norm took that name"):
         first(torch.ones(1), torch.ones(1))
+
+
+def test_threads_that_meet_new_shapes_leave_torch_compile_working():
+    def slow(x: Tensor) -> Tensor:
+        time.sleep(0.05 * len(x))
+        return x + 1
+
+    op, graphs = make(slow, lambda x: x + 1), []
+    with ThreadPoolExecutor(3) as pool:
+        assert [*map(len, pool.map(op, map(torch.ones, (1, 2, 3))))] == [1, 2, 3]
+    torch.compile(lambda x: x * 2, backend=lambda graph, _: graphs.append(graph) or graph)(
+        torch.ones(1)
+    )
+    assert graphs
 
 
 def test_a_module_that_holds_an_op_is_copied_and_pickled():

@@ -97,6 +97,21 @@ def test_a_backward_of_several_results_and_of_lists(run):
     assert_close(found, (torch.zeros(3, 4), torch.full((4,), 6.0)))
 
 
+@pytest.mark.parametrize("given", [False, True], ids=["the body's", "a given backward"])
+def test_a_result_may_be_none(run, given):
+    def maybe(x: Tensor, both: bool) -> tuple[Tensor | None, Tensor]:
+        return x * 3 if both else None, x * 2
+
+    op, x = make(maybe), randn(2)
+    if given:
+        op.backward(lambda a, b, x, both, *, kernels, result: b * 2 + (0 if a is None else a * 3))
+    for both in (False, True):
+        first, second = run(op)(x, both)
+        assert (first is not None) == both
+        (grad,) = torch.autograd.grad((second + first if both else second).sum(), x)
+        assert grad.tolist() == [2 + 3 * both] * 2
+
+
 def test_a_wrong_backward_says_why():
     op, x = make(product), randn(2, 2)
     for wrong in (lambda ctx, grad: None, lambda grad, x, y, kernels=None: None):
