@@ -15,9 +15,11 @@ QUICK := tests/test_private_torch_names.py tests/cli/test_cache.py tests/cli/tes
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
-# One worker a core, so one thread a worker. TESTS narrows the run: make test TESTS=tests/jit
+# One worker a core, so one thread a worker. Tests start many processes, which bytecode speeds up.
+# TESTS narrows the run: make test TESTS=tests/jit
 test: $(VENV)/.installed $(VENV)/peers
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(TESTS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(TESTS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
