@@ -164,8 +164,10 @@ def check(way: str, x: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def time_load(way: str, source: Path) -> list[float]:
-    """Seconds to import, to load and to make the first call, in this process."""
+    """Seconds to import, to load and to make the first call, from when stdin closes."""
     x = torch.randn(1024, device="cuda")
+    print("ready", flush=True)
+    sys.stdin.read()
     began = time.perf_counter()
     importlib.import_module(IMPORTS[way])
     imported = time.perf_counter()
@@ -178,11 +180,27 @@ def time_load(way: str, source: Path) -> list[float]:
     return [imported - began, loaded - imported, ready - loaded]
 
 
-def time_load_in_new_process(way: str, folder: Path) -> list[float]:
+def start(way: str, folder: Path) -> Callable[[], list[float]]:
+    """Gets a new process ready, and returns a function that has it run `time_load`."""
     environment = os.environ | dict.fromkeys(CACHES, str(folder / way / "cache"))
     command = [sys.executable, __file__, "--measure", way, str(source_of(way, folder))]
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
-    return json.loads(output.splitlines()[-1])
+    process = subprocess.Popen(
+        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    process.stdout.readline()
+
+    def measure() -> list[float]:
+        output, _ = process.communicate()
+        if process.returncode:
+            raise SystemExit(f"{way} failed")
+        return json.loads(output.splitlines()[-1])
+
+    return measure
+
+
+def side_by_side(function: Callable[[str], Any], ways: list[str]) -> list[Any]:
+    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
+        return list(pool.map(function, ways))
 
 
 def print_table(heads: list[str], rows: dict[str, list[float]], note: str) -> None:
@@ -205,12 +223,15 @@ def compare_builds(ways: list[str], repeats: int, folder: Path) -> None:
     runs: dict[str, list[tuple[float, ...]]] = {way: [] for way in ways}
     for repeat in range(repeats):
         place = Path(tempfile.mkdtemp(dir=folder)) if repeat else folder
-        for way in ways:
-            if repeat and way == "cpp_extension":
-                continue  # It takes a minute.
-            cold = time_load_in_new_process(way, place)
-            imported, loaded, first = (s * 1e3 for s in time_load_in_new_process(way, place))
-            runs[way].append((sum(cold), imported, loaded, imported + loaded, first))
+        now = [way for way in ways if not repeat or way != "cpp_extension"]  # It takes a minute.
+        for way in now:
+            source_of(way, place)
+        # Importing torch takes longer than most builds. So all start at once, and then take turns.
+        waiting = side_by_side(partial(start, folder=place), now * 2)
+        for way, cold, warm in zip(now, waiting, waiting[len(now) :], strict=False):
+            seconds = sum(cold())
+            imported, loaded, first = (step * 1e3 for step in warm())
+            runs[way].append((seconds, imported, loaded, imported + loaded, first))
     medians = {w: [statistics.median(c) for c in zip(*runs[w], strict=True)] for w in ways}
     heads = ["cold s", "import ms", "load ms", "= warm ms", "first ms"]
     print_table(heads, medians, f"Medians of {repeats}.")
@@ -235,15 +256,18 @@ def torch_ops(source: Path, kernel: Callable[..., torch.Tensor]) -> dict[str, An
 
 def microseconds(calls: list[Callable[[], object]]) -> list[float]:
     # Late, since it imports opbuild, which a measuring process must time.
-    from timing import host_seconds, take_turns
+    if __package__:
+        from .timing import host_seconds, take_turns
+    else:
+        from timing import host_seconds, take_turns
 
     times = take_turns(calls, rounds=101, watch=partial(host_seconds, repeats=BATCH))
     return [statistics.median(spans) * 1e6 for spans in times]
 
 
 def compare_calls(ways: list[str], folder: Path) -> None:
-    with ThreadPoolExecutor() as pool:  # Whatever is not built yet builds side by side.
-        list(pool.map(partial(time_load_in_new_process, folder=folder), ways))
+    missing = [way for way in reversed(ways) if not (folder / way).exists()]  # Slowest first.
+    side_by_side(lambda way: start(way, folder)(), missing)
     os.environ.update({name: str(folder / way / "cache") for name, way in CACHES.items()})
     ops = {way: load(way, source_of(way, folder)) for way in ways}
     wrapped = torch_ops(source_of("opbuild", folder), ops["opbuild"].scale)
