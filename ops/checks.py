@@ -10,6 +10,7 @@ from opbuild.errors import InputError
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_STRIDED = torch.strided
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -17,7 +18,7 @@ def check_dense(name: str, value: object, op: str = "", advice: str = "Make it d
     """Refuse anything but a strided tensor that still has its memory."""
     if not isinstance(value, Tensor):
         raise _refusal(op, f"{name} must be a tensor, not {type(value).__name__}.")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout != _STRIDED or value.is_nested:
         raise _refusal(op, f"{name} must be a dense tensor, and it is sparse or nested. {advice}")
     if _is_compiling() or type(value) not in _PLAIN:
         return

@@ -16,7 +16,7 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, absmax: Tensor 
     """Refuse a GEMM whose operands do not fit."""
     check_dense("input", x)
     check_dense("weight", weight)
-    if x.dim() == 0 or weight.dim() != 2 or x.size(-1) != weight.size(0):
+    if x.dim() == 0 or weight.dim() != 2 or x.shape[-1] != weight.shape[0]:
         raise InputError(
             f"linear: the input is {shown(x)} and the weight is {shown(weight)}. The weight must "
             "be [in, out]; for an nn.Linear's, pass weight.t()."
@@ -30,7 +30,7 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, absmax: Tensor 
     if bias is not None:
         check_dense("bias", bias)
         if bias.shape != weight.shape[1:]:
-            raise InputError(f"linear: the bias must be [{weight.size(1)}]; it is {shown(bias)}.")
+            raise InputError(f"linear: the bias must be [{weight.shape[1]}]; it is {shown(bias)}.")
     for name, other in (("weight", weight if absmax is None else absmax), ("bias", bias)):
         if other is not None and (
             other.device != x.device
@@ -66,9 +66,9 @@ def split_heads(call: Call) -> None:
         check_count("pad_to", pad_to)
     for name, x in (("query", query), ("key", call.key), ("value", call.value)):
         _check_float(name, x, 3, "[batch, tokens, features]")
-        if x.size(2) % heads:
+        if x.shape[2] % heads:
             raise InputError(
-                f"{name} has {x.size(2)} features, which {heads} heads do not divide. Pass the "
+                f"{name} has {x.shape[2]} features, which {heads} heads do not divide. Pass the "
                 "number of heads on this rank."
             )
         if (x.dtype, x.device) != (query.dtype, query.device):
@@ -81,10 +81,10 @@ def split_heads(call: Call) -> None:
 def check_fused(qkv: Tensor, kv_heads: int, size: int, rotary_dim: int, theta: float) -> int:
     """Check a fused projection against a cache's heads, and count its query heads."""
     _check_float("qkv", qkv, 3, "[batch, tokens, features]")
-    heads = qkv.size(2) // size - 2 * kv_heads
-    if qkv.size(2) % size or heads < 1:
+    heads = qkv.shape[2] // size - 2 * kv_heads
+    if qkv.shape[2] % size or heads < 1:
         raise InputError(
-            f"qkv has {qkv.size(2)} features, and its cache has {kv_heads} heads of {size}. It "
+            f"qkv has {qkv.shape[2]} features, and its cache has {kv_heads} heads of {size}. It "
             f"must have (query heads + {2 * kv_heads}) * {size}."
         )
     if not isinstance(rotary_dim, int) or not 0 <= rotary_dim <= size or rotary_dim % 2:

@@ -40,7 +40,7 @@ class Inference(Op[ReferenceKernels]):
     )
     def dequantize(self, weight: Tensor, absmax: Tensor) -> Tensor:
         """`weight * absmax / 127` in `absmax`'s dtype, for int8 `[in, out]` and `[out]`."""
-        out = absmax.new_empty(weight.shape)
+        out = absmax.new_empty(*weight.shape)
         self.kernels.dequantize(dense_rows(weight), absmax.contiguous(), out)
         return out
 
@@ -56,7 +56,7 @@ class Inference(Op[ReferenceKernels]):
         """Three `[B, S, heads * D]` as contiguous `[B, heads, S, max(D, pad_to)]`, zero-padded."""
         out = _heads_for(query, key, value, heads, pad_to)
         q, k, v = (
-            dense_rows(x).unflatten(2, (heads, x.size(2) // heads)).transpose(1, 2)
+            dense_rows(x).view(*x.shape[:2], heads, x.shape[2] // heads).transpose(1, 2)
             for x in (query, key, value)
         )
         self.kernels.split_heads(q, k, v, *out)
@@ -89,7 +89,7 @@ class Inference(Op[ReferenceKernels]):
         if positions is not None:
             positions = checks.checked_positions(positions, qkv)
         split = qkv.view(batch, tokens, heads + 2 * cache.heads, cache.head_size).transpose(1, 2)
-        query = qkv.new_empty((batch, heads, tokens, cache.head_size))
+        query = qkv.new_empty(batch, heads, tokens, cache.head_size)
         rotary = (positions, rotary_dim, bool(interleaved), float(theta))
         if qkv.requires_grad:
             split = split.detach()
@@ -118,7 +118,7 @@ class Inference(Op[ReferenceKernels]):
         interleaved: bool,
         theta: float,
     ) -> None:
-        check_counter(counter, qkv.size(2), block)
+        check_counter(counter, qkv.shape[2], block)
         blocks.protect(block)
         places = end, apart(counter, block), apart(positions, block)
         rotary = rotary_dim, interleaved, theta
@@ -127,7 +127,8 @@ class Inference(Op[ReferenceKernels]):
 
 def _heads_for(query: Tensor, key: Tensor, value: Tensor, heads: int, pad_to: int) -> Triple:
     def empty(x: Tensor) -> Tensor:
-        return x.new_empty((x.size(0), heads, x.size(1), max(x.size(2) // heads, pad_to)))
+        batch, tokens, features = x.shape
+        return x.new_empty(batch, heads, tokens, max(features // heads, pad_to))
 
     return empty(query), empty(key), empty(value)
 

@@ -20,7 +20,7 @@ def group_norm(call: Call) -> None:
     images, channels, height, width = x.shape
     if skip is not None:
         _check_like(op, "skip", skip, x, (images, None, height, width))
-        channels += skip.size(1)
+        channels += skip.shape[1]
     check_count("groups", call.groups, op=op)
     if channels % call.groups:
         raise InputError(f"{op}: {call.groups} groups do not divide {channels} channels.")
@@ -123,7 +123,7 @@ def conv2d(call: Call) -> Call:
         raise InputError("conv2d: pass a residual or a shortcut, not both.")
     _check_like(op, "shortcut.x", shortcut.x, x, (images, None, *size), optional=False)
     _check_like(op, "shortcut.skip", shortcut.skip, x, (images, None, *size))
-    depth = shortcut.x.size(1) + (0 if shortcut.skip is None else shortcut.skip.size(1))
+    depth = shortcut.x.shape[1] + (0 if shortcut.skip is None else shortcut.skip.shape[1])
     _check_like(op, "shortcut.weight", shortcut.weight, x, (outputs, depth, 1, 1), optional=False)
     _check_like(op, "shortcut.bias", shortcut.bias, x, (outputs,))
     return call

@@ -165,9 +165,9 @@ class SpatialInference(Op[Kernels]):
         """Several linear layers of one input. The results may be columns of one matrix."""
         biases = [None] * len(weights) if biases is None else biases
         checks.linears(x, weights, biases)
-        direct = not needs_dispatcher(x, *weights, *biases)
-        outs = direct and self.kernels.linears(x, weights, biases)
-        return outs or [self.linear(x, w, b) for w, b in zip(weights, biases, strict=True)]
+        if needs_dispatcher(x, *weights, *biases):
+            return [self.linear(x, w, b) for w, b in zip(weights, biases, strict=True)]
+        return self.kernels.linears(x, weights, biases)
 
     @operator(
         "spatial_conv2d", check=checks.conv2d, fake=layout.convolved, types={"padding": "SymInt[]"}

@@ -46,7 +46,7 @@ def image(x: MaybeTensor) -> MaybeTensor:
 def new_image(like: Tensor, images: int, channels: int, height: int, width: int) -> Tensor:
     """An empty channels-last image with the dtype and device of `like`."""
     size = (images, channels, height, width)
-    return torch.empty(size, dtype=like.dtype, device=like.device, memory_format=_LAST)
+    return like.new_empty_strided(size, (height * width * channels, 1, width * channels, channels))
 
 
 def join(x: Tensor, skip: Tensor | None) -> Tensor:
@@ -62,24 +62,24 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, paddin
 
 def normed(call: Call) -> Tensor:
     images, channels, height, width = call.x.shape
-    more = 0 if call.skip is None else call.skip.size(1)
+    more = 0 if call.skip is None else call.skip.shape[1]
     return new_image(call.x, images, channels + more, height, width)
 
 
 def new_size(x: Tensor, size: Sequence[int] | None) -> Sequence[int]:
-    return (2 * x.size(2), 2 * x.size(3)) if size is None else size
+    return (2 * x.shape[2], 2 * x.shape[3]) if size is None else size
 
 
 def resampled(call: Call) -> Tensor:
-    return new_image(call.x, call.x.size(0), call.x.size(1), *new_size(call.x, call.size))
+    return new_image(call.x, call.x.shape[0], call.x.shape[1], *new_size(call.x, call.size))
 
 
 def activated(x: Tensor, width: int, activation: str | None) -> Tensor:
-    return x.new_empty((*x.shape[:-1], width // 2 if activation == "geglu" else width))
+    return x.new_empty(*x.shape[:-1], width // 2 if activation == "geglu" else width)
 
 
 def projected(call: Call) -> Tensor:
-    return activated(call.x, call.weight.size(0), call.activation)
+    return activated(call.x, call.weight.shape[0], call.activation)
 
 
 def convolved_size(call: Call) -> tuple[int, int]:
@@ -91,4 +91,4 @@ def convolved_size(call: Call) -> tuple[int, int]:
 
 
 def convolved(call: Call) -> Tensor:
-    return new_image(call.x, call.x.size(0), call.weight.size(0), *convolved_size(call))
+    return new_image(call.x, call.x.shape[0], call.weight.shape[0], *convolved_size(call))

@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from opbuild import _torch
 from opbuild.ops.library import Call
 from opbuild.ops.spatial import layout
-from opbuild.ops.spatial.layout import ACTIVATIONS, image, new_image, rows
+from opbuild.ops.spatial.layout import ACTIVATIONS, image, rows
 
 VARIANTS = {
     torch.float16: {"ELEMENT_BITS": 16, "BF16": 0},
@@ -45,8 +47,8 @@ class Kernels:
         return False
 
     def linears(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> list[Tensor]:
-        """Empty if the layers should run one by one."""
-        return []
+        with _torch.without_autocast():
+            return [F.linear(x, w, b).contiguous() for w, b in zip(weights, biases, strict=True)]
 
 
 class NativeKernels(Kernels):
@@ -64,7 +66,7 @@ class NativeKernels(Kernels):
 
     def group_norm(self, call: Call) -> Any:
         x, out = image(call.x), layout.normed(call)
-        launch = self.norm_launch(x, out.size(1), call.groups)
+        launch = self.norm_launch(x, out.shape[1], call.groups)
         if launch is None:
             return NotImplemented
         added = rows(call.weight), rows(call.bias), rows(call.input_bias), _shift_rows(call.shift)
@@ -72,29 +74,32 @@ class NativeKernels(Kernels):
         self.libraries[x.dtype].group_norm(x, image(call.skip), *added, out, *options, *launch)
         return out
 
-    def layer_norm(self, call: Call, residual: Any = None, total: Any = None) -> Tensor:
-        out = torch.empty_like(x := rows(call.x))
-        affine = rows(call.weight), rows(call.bias)
-        self.libraries[x.dtype].layer_norm(x, residual, *affine, total, out, call.eps)
-        return out
+    def layer_norm(self, call: Call) -> Any:
+        x, weight, bias = rows(call.x), rows(call.weight), rows(call.bias)
+        return self.libraries[x.dtype].layer_norm(x, None, weight, bias, call.eps)[1]
 
-    def add_layer_norm(self, call: Call) -> tuple[Tensor, Tensor]:
-        total = torch.empty_like(residual := rows(call.residual))
-        return total, self.layer_norm(call, residual, total)
+    def add_layer_norm(self, call: Call) -> Any:
+        x, weight, bias = rows(call.x), rows(call.weight), rows(call.bias)
+        return self.libraries[x.dtype].layer_norm(x, rows(call.residual), weight, bias, call.eps)
 
     def activation(self, call: Call) -> Tensor:
-        out = layout.activated(x := rows(call.x), x.shape[-1], call.name)
-        self.libraries[x.dtype].activation(x, out, ACTIVATIONS.index(call.name))
+        return self._activate(rows(call.x), call.name)
+
+    def linear(self, call: Call) -> Any:
+        if call.activation is None:
+            return NotImplemented
+        return self._activate(rows(F.linear(call.x, call.weight, call.bias)), call.activation)
+
+    def _activate(self, x: Tensor, name: str) -> Tensor:
+        out = layout.activated(x, x.shape[-1], name)
+        self.libraries[x.dtype].activation(x, out, ACTIVATIONS.index(name))
         return out
 
     def bias_add(self, call: Call) -> Tensor:
-        x: Tensor = call.x
-        if x.dim() == 4:
-            dense, out, width = image, new_image(x, *x.shape), x.shape[1]
-        else:
-            dense, out, width = rows, x.new_empty(x.shape), x.shape[-1]
+        dense, axis = (image, 1) if call.x.dim() == 4 else (rows, -1)
+        out = torch.empty_like(x := dense(call.x))
         added = rows(call.bias), dense(call.residual), rows(call.residual_bias)
-        self.libraries[x.dtype].bias_add(dense(x), *added, out, width)
+        self.libraries[x.dtype].bias_add(x, *added, out, x.shape[axis])
         return out
 
     def upsample_nearest(self, call: Call) -> Tensor:
@@ -106,7 +111,7 @@ class NativeKernels(Kernels):
 def _shift_rows(shift: Tensor | None) -> Tensor | None:
     """A group norm's shift with aligned rows. It is often some columns of a wider matrix."""
     if shift is None or (
-        shift.stride(1) == 1 and not (shift.data_ptr() | 2 * shift.stride(0)) % 16
+        (strides := shift.stride())[1] == 1 and not (shift.data_ptr() | 2 * strides[0]) % 16
     ):
         return shift
     return rows(shift)

@@ -204,12 +204,11 @@ class KVCache:
         if isinstance(end, Tensor):
             write(block, 0, self._counter(end))
             self._set_length(layer, None)
-            return block[0, :batch], block[1, :batch]
+            return _views(block, batch, self.max_tokens)
         end = self._host_end(layer, tokens, end)
         write(block, end, None)
         self._set_length(layer, end)
-        held = block[:, :batch, :, :end]
-        return held[0], held[1]
+        return _views(block, batch, end)
 
     def _set_length(self, layer: int, length: int | None) -> None:
         # Replays will move the length without telling the host.
@@ -280,3 +279,13 @@ class KVCache:
     def _new_block(self, batch: int, tokens: int) -> Block:
         shape = (2, batch, self.heads, tokens, self.head_size)
         return Block(shape, self.dtype, self.device, self._workspace.kernels)
+
+
+def _views(block: Tensor, batch: int, tokens: int) -> tuple[Tensor, Tensor]:
+    """The keys and values of the first sequences and tokens."""
+    if torch.compiler.is_compiling():
+        return block[0, :batch, :, :tokens], block[1, :batch, :, :tokens]
+    # Slicing would cost a third of a decoding step's append.
+    (_, _, heads, _, size), (plane, *strides) = block.shape, block.stride()
+    shape, start = (batch, heads, tokens, size), int(block.storage_offset())
+    return block.as_strided(shape, strides, start), block.as_strided(shape, strides, start + plane)

@@ -130,9 +130,10 @@ void group_norm(Tensor head, MaybeTensor tail, MaybeTensor weight, MaybeTensor b
   });
 }
 
-// With a residual, `sum` receives x + residual and `out` its norm.
-void layer_norm(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias, std::optional<MutableTensor> sum,
-                MutableTensor out, double eps) {
+// Returns x + residual, if there is a residual, and the norm of that.
+auto layer_norm(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias, double eps) {
+  const auto sum = residual ? std::optional(empty_like(x)) : std::nullopt;
+  const auto out = empty_like(x);
   const int64_t width = x.size(-1);
   const Element *inputs = elements(x), *residuals = elements(residual);
   const Element *weights = elements(weight), *biases = elements(bias);
@@ -159,6 +160,7 @@ void layer_norm(Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor 
       store(result, base + at, count, (weights ? normed * load(weights, at, count) : normed) + load(biases, at, count));
     });
   });
+  return std::pair(sum, out);
 }
 
 void activation(Tensor x, MutableTensor out, int kind) {

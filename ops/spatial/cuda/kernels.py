@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,12 +58,12 @@ class CudaKernels(NativeKernels):
         if chosen is None:
             return None
         size = images, groups, chosen.chunks, 2
-        return *chosen[:3], x.new_empty(size, dtype=torch.float32) if chosen.two_passes else None
+        return *chosen[:3], x.new_empty(*size, dtype=torch.float32) if chosen.two_passes else None
 
     def timestep_embedding(self, call: Call) -> Tensor:
         # Every build holds this kernel, so take one that exists rather than compile another.
         library = self.libraries[next(iter(self.libraries), torch.float32)]
-        out: Tensor = call.timesteps.new_empty((call.timesteps.size(0), call.width))
+        out: Tensor = call.timesteps.new_empty(call.timesteps.shape[0], call.width)
         library.timestep_embedding(call.timesteps, out, call.cos_first, call.shift, call.scale)
         return out
 
@@ -80,18 +79,18 @@ class CudaKernels(NativeKernels):
     def linear(self, call: Call) -> Any:
         x, weights, activation = call.x, [call.weight], call.activation
         if not self._takes(x, weights, 2 * BAND if activation == "geglu" else BAND):
-            return NotImplemented
+            return super().linear(call)
         return self._multiply(x, weights, [call.bias], activation, rows(call.residual))
 
     def linears(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> list[Tensor]:
         if not weights or not self._takes(x, weights):
-            return []
+            return super().linears(x, weights, biases)
         x, outs = rows(x), list[Tensor]()
         size = math.ceil(len(weights) / math.ceil(len(weights) / MANY_LAYERS))
         for at in range(0, len(weights), size):
             some = weights[at : at + size]
             out = self._multiply(x, some, biases[at : at + size], None, None)
-            outs += out.split_with_sizes([weight.size(0) for weight in some], -1)
+            outs += out.split_with_sizes([weight.shape[0] for weight in some], -1)
         return outs
 
     def _multiply(
@@ -102,13 +101,13 @@ class CudaKernels(NativeKernels):
         activation: str | None,
         residual: Tensor | None,
     ) -> Tensor:
-        sizes, depth = [weight.size(0) for weight in weights], x.size(-1)
+        sizes, depth = [weight.shape[0] for weight in weights], x.shape[-1]
         outputs = sum(sizes) // (2 if activation == "geglu" else 1)
         count, boundary = x.numel() // depth, math.gcd(*sizes[:-1])
         shape = 1, 1, count, outputs, _steps(depth)
         problem = Problem(*shape, 1, activation, False, len(sizes), boundary, residual is not None)
         line = rows(x).as_strided((1, depth, 1, count), (0, 1, 0, depth))
-        out = x.new_empty((*x.shape[:-1], outputs))
+        out = x.new_empty(*x.shape[:-1], outputs)
         layers = list(map(rows, weights)), list(map(rows, biases))
         self._launch(problem, line, layers, residual, None, out, 1, 0)
         return out
@@ -118,7 +117,7 @@ class CudaKernels(NativeKernels):
         images, channels, height, width = x.shape
         outputs, _, taps, taps_across = weight.shape
         sources = [] if shortcut is None else [shortcut.x, shortcut.skip]
-        shortcut_channels = [source.size(1) for source in sources if source is not None]
+        shortcut_channels = [source.shape[1] for source in sources if source is not None]
         size = convolved_size(call)
         pixels = images * max(height * width, size[0] * size[1])
         if (
@@ -153,7 +152,7 @@ class CudaKernels(NativeKernels):
         worth_folding = shortcut is None and images * height * width >= _FOLD_FROM_PIXELS
         fold = window == (3, 1, (1, 1), True) and worth_folding
         if fold:
-            folded = x.new_empty((4 * outputs, 2, 2, channels))
+            folded = x.new_empty(4 * outputs, 2, 2, channels)
             self.gemms[x.dtype].fold_taps(weight, folded)
             weight, taps, size = folded, 2, (height, width)
         elif call.upsample:
@@ -167,7 +166,7 @@ class CudaKernels(NativeKernels):
         return out
 
     def _doubled(self, x: Tensor) -> Tensor:
-        out = new_image(x, x.size(0), x.size(1), 2 * x.size(2), 2 * x.size(3))
+        out = new_image(x, x.shape[0], x.shape[1], 2 * x.shape[2], 2 * x.shape[3])
         self.libraries[x.dtype].upsample_nearest(image(x), out)
         return out
 
@@ -181,7 +180,7 @@ class CudaKernels(NativeKernels):
             residual = convolve(image(join(head, tail)), weight, None, 1, (0, 0))
         if call.bias is not None or residual is not None:
             added = rows(call.bias), image(residual), rows(shortcut_bias)
-            self.libraries[out.dtype].bias_add(out, *added, out, out.size(1))
+            self.libraries[out.dtype].bias_add(out, *added, out, out.shape[1])
         return out
 
     def _convolve_by_taps(self, call: Call) -> Tensor:
@@ -189,7 +188,7 @@ class CudaKernels(NativeKernels):
         each_tap = call.weight.permute(0, 2, 3, 1).reshape(9 * outputs, channels, 1, 1)
         each_tap = self._refit(each_tap, 9 * outputs + -9 * outputs % BAND, channels)
         taps = self.conv2d(call._replace(weight=each_tap, bias=None, padding=(0, 0)))
-        out = new_image(x, x.size(0), outputs, x.size(2), x.size(3))
+        out = new_image(x, x.shape[0], outputs, x.shape[2], x.shape[3])
         self.gemms[x.dtype].add_taps(taps, rows(call.bias), out)
         return out
 
@@ -206,17 +205,14 @@ class CudaKernels(NativeKernels):
     ) -> None:
         processors = gpu_of(x.device).multiprocessors
         chosen = plan(problem, processors)
-        table = array("q")
-        for weight, bias in zip(*layers, strict=True):
-            table.extend((weight.data_ptr(), 0 if bias is None else bias.data_ptr(), len(weight)))
         second: tuple[Tensor | None, ...] = (None,) * 4
         if shortcut is not None:
             head, weight, bias, tail = shortcut
             second = image(head), image(tail), image(weight), rows(bias)
         sums = None
         if chosen.splits > 1:
-            sums = x.new_empty((chosen.splits, out.numel()), dtype=torch.float32)
-        tensors = x, table.buffer_info()[0], len(table) // 3, residual, *second, out, sums
+            sums = x.new_empty(chosen.splits, out.numel(), dtype=torch.float32)
+        tensors = x, *layers, residual, *second, out, sums
         sizes = problem.height, problem.width, problem.outputs
         window = taps, problem.stride, padding, problem.upsampled
         activation = ACTIVATIONS.index(problem.activation)
@@ -226,6 +222,6 @@ class CudaKernels(NativeKernels):
         """`x` cut, or filled with zeros, along its first two dimensions."""
         if x.shape[:2] == (images, channels):
             return x
-        out = new_image(x, images, channels, x.size(2), x.size(3))
+        out = new_image(x, images, channels, x.shape[2], x.shape[3])
         self.gemms[x.dtype].refit(x, out)
         return out

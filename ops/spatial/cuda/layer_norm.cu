@@ -130,22 +130,25 @@ __global__ void __launch_bounds__(kThreads) any_layer_norm_kernel(const Rows p) 
 
 using namespace spatial;
 
-// With a residual, `sum` receives x + residual and `out` its norm.
-void layer_norm(opbuild::Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias,
-                std::optional<opbuild::MutableTensor> sum, opbuild::MutableTensor out, double eps) {
+// Returns x + residual, if there is a residual, and the norm of that.
+auto layer_norm(opbuild::Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias, double eps) {
+  const auto sum = residual ? std::optional(empty_like(x)) : std::nullopt;
+  const auto out = empty_like(x);
   Rows p = {elements(x), elements(residual), elements(weight), elements(bias), elements(sum), elements(out)};
   p.width = x.size(x.dim() - 1);
   p.count = x.numel() / p.width;
   p.eps = eps;
   p.share = 1. / p.width;
   if (p.width % kWide || p.width > kThreads * kHeld * kWide) {
-    return launch<any_layer_norm_kernel>({p.count, kThreads}, p);
+    launch<any_layer_norm_kernel>({p.count, kThreads}, p);
+    return std::pair(sum, out);
   }
   // Few rows are spread thinner, since the time is then one thread's chain of instructions.
   int lanes = 1;
   const auto too_few_threads = [&] { return p.count * lanes < kEnoughThreads && lanes * kWide < p.width; };
   while (lanes < kThreads && (lanes * kHeld * kWide < p.width || too_few_threads())) lanes *= 2, ++p.lane_bits;
   launch<layer_norm_kernel>({ceil_div(p.count, kThreads / lanes), kThreads}, p);
+  return std::pair(sum, out);
 }
 
 OPBUILD_EXPORT(layer_norm);

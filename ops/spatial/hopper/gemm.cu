@@ -2,6 +2,7 @@
 #include <opbuild/sm90/tensor_map.cuh>
 
 #include <algorithm>
+#include <vector>
 
 #include "../cuda/rows.cuh"
 #include "problem.cuh"
@@ -10,11 +11,6 @@ namespace spatial {
 namespace {
 
 using opbuild::sm90::tensor_map;
-
-struct Layer {
-  const Element *weight, *bias;
-  int64_t rows;
-};
 
 constexpr auto kPromotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
 
@@ -58,10 +54,9 @@ struct AddSplits {
 struct Call {
   const opbuild::Tensor& x;
   const MaybeTensor &head, &tail;
-  const Layer* layers;
-  int layer_count;
-  Layer shortcut;
-  const Element* residual;
+  const std::vector<opbuild::Tensor>& weights;
+  const std::vector<MaybeTensor>& biases;
+  const Element *shortcut_weight, *shortcut_bias, *residual;
   Element* out;
   float* partial_sums;
   int boxes, blocks;
@@ -85,20 +80,21 @@ void run(const Call& call) {
   g.work_count = call.boxes * output_tiles * g.splits;
   std::fill_n(p.ends, kLayers, INT32_MAX);
   p.x = image_map(call.x, g, g.stride);
-  for (int i = 0, end = 0; i < call.layer_count; ++i) {
-    const Layer& layer = call.layers[i];
+  for (int i = 0, end = 0; i < int(call.weights.size()); ++i) {
+    const int64_t rows = call.weights[i].size(0);
     OPBUILD_CHECK(end % T::kN == 0, "a tile would span two layers");
-    p.weights[i] = weight_map(layer.weight, layer.rows, g.taps_across * g.taps_across * g.channels, tile_outputs);
-    p.biases[i] = layer.bias;
-    p.ends[i] = end += layer.rows / (gated ? 2 : corners);
+    p.weights[i] =
+        weight_map(elements(call.weights[i]), rows, g.taps_across * g.taps_across * g.channels, tile_outputs);
+    p.biases[i] = elements(call.biases.at(i));
+    p.ends[i] = end += rows / (gated ? 2 : corners);
   }
   if (call.head) p.shortcut[0] = image_map(*call.head, g, 1);
   if (call.tail) p.shortcut[1] = image_map(*call.tail, g, 1);
   if (call.head) {
     const int depth = g.head_channels + (call.tail ? call.tail->size(1) : 0);
-    p.weights[1] = weight_map(call.shortcut.weight, g.outputs, depth, tile_outputs);
+    p.weights[1] = weight_map(call.shortcut_weight, g.outputs, depth, tile_outputs);
   }
-  p.shortcut_bias = call.shortcut.bias;
+  p.shortcut_bias = call.shortcut_bias;
   p.residual = call.residual;
   p.out = call.out;
   p.partial_sums = call.partial_sums;
@@ -113,8 +109,8 @@ void run(const Call& call) {
 
 // In the order of TILES in plan.py.
 void run_tile(int tile, const Call& call) {
-  if (call.layer_count > kFewLayers) {
-    OPBUILD_CHECK(call.layer_count <= kManyLayers && tile < 2, "too many layers for tile %d", tile);
+  if (call.weights.size() > kFewLayers) {
+    OPBUILD_CHECK(call.weights.size() <= kManyLayers && tile < 2, "too many layers for tile %d", tile);
     return tile ? run<Tile<128, 160>, kManyLayers>(call) : run<Tile<128, 32>, kManyLayers>(call);
   }
   switch (tile) {
@@ -138,13 +134,12 @@ void run_tile(int tile, const Call& call) {
 
 using namespace spatial;
 
-// Images are [N, C, H, W] over channels-last memory. `layers` is the address of `layer_count`
-// triples of int64: weight address, bias address or 0, rows. `head` and `tail` are the shortcut's input.
-void gemm(opbuild::Tensor x, int64_t layers, int layer_count, MaybeTensor residual, MaybeTensor head, MaybeTensor tail,
-          MaybeTensor shortcut_weight, MaybeTensor shortcut_bias, opbuild::MutableTensor out,
-          std::optional<opbuild::MutableTensor> partial_sums, int height, int width, int outputs, int taps_across,
-          int stride, int padding, bool upsampled, int activation, int tile, int box_images, int box_height,
-          int box_width, int splits, bool pixels_first, int blocks) {
+// Images are [N, C, H, W] over channels-last memory. `head` and `tail` are the shortcut's input.
+void gemm(opbuild::Tensor x, const std::vector<opbuild::Tensor>& weights, const std::vector<MaybeTensor>& biases,
+          MaybeTensor residual, MaybeTensor head, MaybeTensor tail, MaybeTensor shortcut_weight,
+          MaybeTensor shortcut_bias, opbuild::MutableTensor out, std::optional<opbuild::MutableTensor> partial_sums,
+          int height, int width, int outputs, int taps_across, int stride, int padding, bool upsampled, int activation,
+          int tile, int box_images, int box_height, int box_width, int splits, bool pixels_first, int blocks) {
   Geometry g = {int(x.size(0)), height, width, box_images, box_height, box_width};
   g.boxes_down = ceil_div(height, box_height);
   g.boxes_across = ceil_div(width, box_width);
@@ -165,9 +160,9 @@ void gemm(opbuild::Tensor x, int64_t layers, int layer_count, MaybeTensor residu
   g.upsampled = upsampled;
   OPBUILD_CHECK(splits == 1 || (partial_sums && activation == kNone && !upsampled), "this GEMM cannot be split");
   const int boxes = ceil_div(g.images, box_images) * g.boxes_down * g.boxes_across;
-  const Layer shortcut = {elements(shortcut_weight), elements(shortcut_bias), outputs};
-  run_tile(tile, {x, head, tail, reinterpret_cast<const Layer*>(layers), layer_count, shortcut, elements(residual),
-                  elements(out), partial_sums ? partial_sums->data<float>() : nullptr, boxes, blocks, g});
+  run_tile(tile,
+           {x, head, tail, weights, biases, elements(shortcut_weight), elements(shortcut_bias), elements(residual),
+            elements(out), partial_sums ? partial_sums->data<float>() : nullptr, boxes, blocks, g});
 }
 
 OPBUILD_EXPORT(gemm);
