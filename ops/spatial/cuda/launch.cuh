@@ -3,6 +3,8 @@
 
 #include <opbuild/device/launch.cuh>
 
+#include <atomic>
+
 #include "element.cuh"
 
 namespace spatial {
@@ -21,7 +23,7 @@ Element* elements(const std::optional<AnyTensor>& tensor) {
 // Asks of the code that will run, not of the device: PTX built for an older GPU has no wait in it.
 template <auto Kernel>
 bool has_hopper_code() {
-  static int versions[64];
+  static std::atomic<int> versions[64];
   int device = 0;
   OPBUILD_CUDA_CHECK(cudaGetDevice(&device));
   if (device < 64 && versions[device]) return versions[device] >= 90;

@@ -84,6 +84,22 @@ def test_every_method_traces_in_one_graph_with_true_strides(op, inputs):
     torch.testing.assert_close(traced(op, *inputs), chain(op, *inputs), rtol=2e-2, atol=2e-2)
 
 
+def test_one_graph_serves_every_batch_and_image_size(op, inputs):
+    graphs, (x, *layer) = [], inputs
+
+    def counted(graph, example_inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    traced = torch.compile(lambda x: chain(op, x, *layer), backend=counted, fullgraph=True)
+    for axis in (0, 2, 3):
+        torch._dynamo.mark_dynamic(x, axis)
+    for image in (x, x.repeat(2, 1, 2, 3)):
+        torch.testing.assert_close(traced(image), chain(op, image, *layer), rtol=2e-2, atol=2e-2)
+    assert len(graphs) == 1
+
+
 def test_backward_says_that_the_op_is_for_inference(op, inputs):
     out = op.group_norm(inputs[0].requires_grad_(), 4)
     with pytest.raises(UnsupportedError, match="inference only"):
