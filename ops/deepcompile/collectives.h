@@ -4,6 +4,8 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include <thread>
+
 #include "registry.h"
 
 namespace opbuild::dc {
@@ -43,6 +45,16 @@ inline std::vector<Tensor> sum_over_replicas(const Model& model,
 
 inline void wait(const Model& model, const Tensor& output) {
   if (!model.group.empty()) call_collective("_c10d_functional::wait_tensor", {output});
+}
+
+// gloo's thread lets go of a collective's buffers a moment after it has woken us, which on a busy
+// host is long enough to break a budget. A back end that keeps them for good is waited for once.
+inline void wait_until_let_go(Model& model, const Tensor& sent) {
+  if (model.group.empty() || !sent.defined() || !sent.is_cpu()) return;
+  for (int naps = 0; model.lets_go && sent.use_count() > 1; ++naps) {
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    model.lets_go = naps < 10000;
+  }
 }
 
 // A fused collective carries one dtype. Groups keep the order of `params`.

@@ -49,6 +49,7 @@ inline void finish_gather(Param& param) {
   }
   for (const Tensor& output : outputs)
     wait(*param.model, output);  // if it throws, none has a weight
+  wait_until_let_go(*param.model, inputs.front());
   for (size_t i = 0; i < members.size(); ++i) members[i]->gathered = std::move(outputs[i]);
 }
 

@@ -10,9 +10,10 @@
 namespace opbuild::dc {
 
 // All waits come first: on gloo, each wait writes every output of its collective again.
-inline std::vector<Reduction> arrived(const Model& model, std::vector<Reduction>& pending) {
+inline std::vector<Reduction> arrived(Model& model, std::vector<Reduction>& pending) {
   std::vector<Reduction> reductions = std::exchange(pending, {});
   for (Reduction& reduction : reductions) wait(model, reduction.received);
+  for (Reduction& reduction : reductions) wait_until_let_go(model, reduction.sent);
   return reductions;
 }
 

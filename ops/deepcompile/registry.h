@@ -71,6 +71,7 @@ struct Model {
   int64_t replicas;
   std::vector<std::unique_ptr<Param>> params;
   bool boundary = true, prefetch = true;
+  bool lets_go = true;  // the back end drops a collective's buffers once it is done
   std::vector<Param*> bucket;
   std::vector<Reduction> reducing;   // among the ranks that share a parameter
   std::vector<Reduction> averaging;  // then among the replicas

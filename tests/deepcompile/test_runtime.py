@@ -1,10 +1,13 @@
 """The torch.ops.dc ops and the handle, used directly."""
 
+import multiprocessing
+
 import pytest
 import torch
 
 from opbuild import _torch, deepcompile
 from opbuild.errors import InputError, UnsupportedError
+from opbuild.ops.deepcompile import front
 
 dc = torch.ops.dc
 
@@ -110,3 +113,12 @@ def test_a_torch_that_lacks_a_private_name_is_unsupported(monkeypatch):
     with pytest.raises(UnsupportedError, match=r"Sharded training needs .*_will_engine_execute"):
         deepcompile.shard(model)
     assert model.weight.shape == (3, 2)
+
+
+def test_a_child_that_was_forked_during_a_load_can_load(handle):
+    with front._lock:
+        child = multiprocessing.get_context("fork").Process(target=front.load_handle, args=(int,))
+        child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0

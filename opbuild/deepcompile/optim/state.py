@@ -22,10 +22,14 @@ def is_offloaded(tensor: Tensor) -> bool:
     return _OFFLOADED in vars(tensor)
 
 
-def elementwise_keys(optimizer: Optimizer, shard: Tensor) -> list[str]:
-    """The entries of a shard's state that have a value for each of its elements."""
-    state = optimizer.state.get(shard, {}).items()
-    return [key for key, value in state if isinstance(value, Tensor) and value.shape == shard.shape]
+def elementwise_keys(optimizer: Optimizer, parameter: Tensor) -> list[str]:
+    """The entries of a parameter's state that have a value for each of its elements."""
+
+    def form(value: object) -> object:
+        return isinstance(value, Tensor) and (value.shape, getattr(value, "placements", None))
+
+    state = optimizer.state.get(parameter, {})
+    return [key for key, value in state.items() if form(value) == form(parameter)]
 
 
 class OptimizerStates:

@@ -19,9 +19,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from opbuild.deepcompile.optim.state import is_offloaded
+from opbuild.deepcompile.optim.whole import is_adafactor, needs_whole, step_whole
 from opbuild.deepcompile.planning.timeline import step_chunks
 from opbuild.deepcompile.sharding.engine import Engine
-from opbuild.deepcompile.sharding.params import local, with_local
+from opbuild.deepcompile.sharding.params import Param, local, with_local
 from opbuild.deepcompile.sharding.registry import (
     SUPERSEDED,
     find_engine,
@@ -129,7 +130,8 @@ def _check_kind(optimizer: Optimizer) -> None:
 def can_step_in_chunks(optimizer: Optimizer) -> bool:
     """Others may count steps for a whole group, so they must be called once."""
     step = inspect.unwrap(type(optimizer).step)
-    return any(step is inspect.unwrap(known.step) for known in _ELEMENTWISE)
+    known = (*_ELEMENTWISE, getattr(optim, "Muon", optim.SGD))
+    return is_adafactor(optimizer) or any(step is inspect.unwrap(kind.step) for kind in known)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -152,7 +154,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
                 f"memory_budget needs optimizer state offloaded, which {type(optimizer).__name__} "
                 "does not allow.\n  Raise the budget, or use one of torch.optim's own optimizers."
             )
-    elif budgeted and not _fits_whole(optimizer, budgeted):
+    elif _wholes(optimizer, _params(optimizer)) or not _needs_no_chunks(optimizer, budgeted):
         for engine, indices in budgeted.items():
             _ChunkedStep(optimizer, engine).run(indices)
         if rest := [p for p in _params(optimizer) if find_engine(p) not in budgeted]:
@@ -170,9 +172,10 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         engine.states.observe(optimizer, stepped)
 
 
-def _fits_whole(optimizer: Optimizer, engines: Mapping[Engine, list[int]]) -> bool:
+def _needs_no_chunks(optimizer: Optimizer, engines: Mapping[Engine, list[int]]) -> bool:
     """A fused step has no temporaries, so only offloaded state would call for chunks."""
-    return all(group.get("fused") for group in optimizer.param_groups) and not any(
+    fused = all(group.get("fused") for group in optimizer.param_groups)
+    return (fused or not engines) and not any(
         engine.choice.offloaded_states
         or any(is_offloaded(state[key]) for _, state, key in engine.states.entries(ours, optimizer))
         for engine, ours in engines.items()
@@ -191,13 +194,24 @@ def _restore(optimizer: Optimizer, held: Sequence[list[Tensor]]) -> None:
         group["params"] = params
 
 
+def _wholes(optimizer: Optimizer, params: Sequence[Tensor]) -> list[Param]:
+    ours = map(param_of, filter(is_shard, params))
+    return [param for param in ours if needs_whole(optimizer, param)]
+
+
 def _step_only(optimizer: Optimizer, shards: Sequence[Tensor]) -> None:
     step = type(optimizer).step
     while getattr(step, "hooked", False):  # the hooks are already running
         step = step.__wrapped__  # type: ignore[attr-defined]
-    held = _narrow(optimizer, shards)
+    wholes = _wholes(optimizer, shards)
+    apart = {id(param.parameter) for param in wholes}
+    held = _narrow(optimizer, [shard for shard in shards if id(shard) not in apart])
     try:
         step(optimizer)
+        for param in wholes:
+            _restore(optimizer, held)
+            _narrow(optimizer, [param.parameter])
+            step_whole(optimizer, param, step)
     finally:
         _restore(optimizer, held)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
+from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from opbuild.deepcompile.helpers.liveness import base_of
-from opbuild.deepcompile.helpers.nodes import aliased_input, op_name
+from opbuild.deepcompile.helpers.nodes import aliased_input, get_input_nodes, op_name
 from opbuild.deepcompile.passes.editing import GATHER, argument, calls, is_small
 from opbuild.errors import UnsupportedError
 
@@ -21,17 +21,36 @@ _COPIES = {
     "prims::convert_element_type",
 }
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+_IN_PLACE = [
+    getattr(operator, name) for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")
+]
+
+
+def _gather_behind(node: object) -> Node | None:
+    """The gather whose weight this is, or is a view of."""
+    if not isinstance(node, Node):
+        return None
+    base = base_of(node)
+    if getattr(base.target, "__name__", "") == "_get_data_attr":  # dynamo's `.data`
+        return _gather_behind(base.args[0])
+    return base if op_name(base) == GATHER else None
+
+
+def returned_weights(graph: Graph) -> dict[int, int]:
+    """In dynamo's graph: each output that is a weight, and the input that is its shard."""
+    outputs: Any = graph.output_node().args[0]
+    gathers = enumerate(map(_gather_behind, outputs))
+    inputs = get_input_nodes(graph)
+    return {at: inputs.index(argument(gather, 0)) for at, gather in gathers if gather}
 
 
 def refuse_writes(graph: Graph) -> None:
     """In dynamo's graph: a write to a gathered weight would never reach its shard."""
     for node in graph.nodes:
         name = str(getattr(node.target, "__name__", node.target))
-        writes = node.target in (operator.setitem, operator.iadd, operator.isub, operator.imul) or (
-            name.endswith("_") and not name.endswith("__") and hasattr(torch.Tensor, name)
-        )
-        target = node.args[0] if node.args else None
-        if writes and isinstance(target, Node) and op_name(base_of(target)) == GATHER:
+        writes = node.target in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+        targets = (*node.args[:1] * writes, node.kwargs.get("out"))
+        if any(map(_gather_behind, targets)):
             raise UnsupportedError(
                 f"The model's forward writes to a parameter ({name}), which sharding would lose.\n"
                 "  Make it a buffer, or change it outside forward through model.parameters()."

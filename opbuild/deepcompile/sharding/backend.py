@@ -23,11 +23,18 @@ from opbuild.deepcompile.passes.editing import (
 )
 from opbuild.deepcompile.passes.offload import add_offload
 from opbuild.deepcompile.passes.prefetch import add_prefetch
-from opbuild.deepcompile.passes.recompute import merge_gathers, refuse_writes, tag_weights
+from opbuild.deepcompile.passes.recompute import (
+    merge_gathers,
+    refuse_writes,
+    returned_weights,
+    tag_weights,
+)
 from opbuild.deepcompile.passes.verify import verify
 from opbuild.deepcompile.planning.footprint import Footprint, measure
 from opbuild.deepcompile.runtime import is_backend_inductor
 from opbuild.deepcompile.sharding import graph_ops
+from opbuild.deepcompile.sharding.lost_writes import GatheredWeight
+from opbuild.deepcompile.sharding.registry import locate
 
 _INDUCTOR = {
     # The runtime may still hold a buffer that is dead to inductor: a kept weight, an activation.
@@ -59,6 +66,11 @@ class Backend:
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
         refuse_writes(module.graph)
+        returned = returned_weights(module.graph)
+        compiled = self._compile(module, inputs)
+        return functools.partial(_watching, compiled, returned) if returned else compiled
+
+    def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
         reason = getattr(module, "compile_subgraph_reason", None)
         lowering = _Lowering(self, ends_call=not getattr(reason, "graph_break", False))
         fuses = is_backend_inductor(self.compiler)
@@ -73,6 +85,16 @@ class Backend:
                 partition_fn=lowering,
                 keep_inference_input_mutations=True,
             )(module, inputs)
+
+
+def _watching(compiled: Callable[..., Any], returned: dict[int, int], *inputs: Any) -> Any:
+    """A graph break hands weights to eager code, whose writes would be lost."""
+    outputs = compiled(*inputs)
+    for position, shard in returned.items():
+        engine, index = locate(inputs[shard])
+        engine.lost_writes.watch(engine.params[index].name, outputs[position])
+        outputs[position].__class__ = GatheredWeight
+    return outputs
 
 
 def _donate_nothing() -> None:

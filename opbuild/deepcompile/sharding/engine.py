@@ -297,6 +297,7 @@ class Engine:
     def finish_gradients(self, what: str) -> None:
         """Reduce whatever `no_sync()` has left waiting, so that `.grad` is complete."""
         self._backward_is_running()
+        self.lost_writes.check()
         staged = self._staged_bytes()
         self.agree(what, staged)
         if staged:

@@ -20,6 +20,7 @@ from opbuild.deepcompile.runtime import get_deepcompile_handle, require_torch
 from opbuild.deepcompile.sharding import settings
 from opbuild.deepcompile.sharding.backend import Backend
 from opbuild.deepcompile.sharding.blocks import compile_blocks, find_blocks, is_stack
+from opbuild.deepcompile.sharding.collective_guard import guard_collectives
 from opbuild.deepcompile.sharding.engine import Engine
 from opbuild.deepcompile.sharding.materialize import make_shards
 from opbuild.deepcompile.sharding.mesh import (
@@ -211,6 +212,8 @@ def _drive(model: nn.Module, engine: Engine, original: Callable[..., Any]) -> No
         vars(model)["no_sync"] = engine.no_sync
     if engine.split.mesh is not None:
         vars(model)["__deepcopy__"] = functools.partial(_deep_copy, model, original)
+    elif engine.split.world > 1:
+        guard_collectives()
     step.watch_optimizers()
 
 

@@ -2,10 +2,46 @@
 
 from __future__ import annotations
 
+from typing import Any, NoReturn
+
+import torch
 from torch import Tensor
 
 from opbuild import _torch
 from opbuild.errors import UnsupportedError
+
+
+class GatheredWeight(Tensor):
+    """A plain tensor, but for the ways of changing one that no version counter would show."""
+
+    __torch_function__ = _torch.disabled_torch_function
+
+    def _refuse(self) -> NoReturn:
+        raise UnsupportedError(
+            "After shard(), a module's weight is a gathered copy, so this change would be lost.\n"
+            "  Make it before shard(), or through parameters(), or use fully_shard()."
+        )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "data":
+            self._refuse()
+        elif name == "requires_grad":
+            self.requires_grad_(bool(value))
+        else:
+            super().__setattr__(name, value)
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        return self if mode == self.requires_grad and torch.is_grad_enabled() else self._refuse()
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return self.detach()  # unlike torch's, it shares the version counter
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
 
 
 class LostWrites:

@@ -27,6 +27,10 @@ def register(engine: Engine) -> None:
     _engines.update(dict.fromkeys(engine.index_of, engine))
 
 
+def all_engines() -> set[Engine]:
+    return set(_engines.values())
+
+
 def is_shard(tensor: Tensor) -> bool:
     return id(tensor) in _engines
 
@@ -44,7 +48,7 @@ def locate(shard: Tensor) -> tuple[Engine, int]:
     """The engine and the index of a shard, or of an alias of one that autograd has made."""
     if (engine := find_engine(shard)) is not None:
         return engine, engine.index_of[id(shard)]
-    for engine in set(_engines.values()):
+    for engine in all_engines():
         for index, param in enumerate(engine.params):
             if param.shard.is_set_to(shard):
                 return engine, index

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from opbuild import _torch
+from opbuild.deepcompile.sharding.lost_writes import GatheredWeight
 from opbuild.deepcompile.sharding.params import Param
 from opbuild.deepcompile.sharding.registry import ENGINE, LENT, locate, param_of
 
@@ -54,12 +55,14 @@ def _read_eagerly(module: nn.Module, name: str) -> Any:
     parameter = module._parameters[name]
     if parameter is None or _printing.get() or LENT in vars(parameter):
         return parameter
-    if SHARDS not in vars(module):
-        return _Gather.apply(parameter)  # type: ignore[no-untyped-call]
-    if not (vars(module)[ENGINE].is_running() or _is_in_a_forward()):
-        return parameter
-    shard = param_of(parameter).shard.requires_grad_(parameter.requires_grad)
-    return _Gather.apply(shard)  # type: ignore[no-untyped-call]
+    engine, shard = vars(module)[ENGINE], parameter
+    if SHARDS in vars(module):
+        if not (engine.is_running() or _is_in_a_forward()):
+            return parameter
+        shard = param_of(parameter).shard.requires_grad_(parameter.requires_grad)
+    weight = _Gather.apply(shard)  # type: ignore[no-untyped-call]
+    weight.__class__ = GatheredWeight
+    return weight
 
 
 def _gathering_property(

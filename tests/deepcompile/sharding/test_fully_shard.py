@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -125,6 +126,29 @@ def test_adafactor_and_weight_averaging_match_one_process(group):
     with torch.no_grad():
         torch.testing.assert_close(averages[0](tokens(9)), averages[1](tokens(9)))
     assert_same_weights(averages[0].module, averages[1].module)
+
+
+@pytest.mark.parametrize("name", ["Muon", "Adafactor", "transformers"])
+@on_ranks(3)
+def test_optimizers_of_whole_tensors_take_any_shape_and_offload(group, name):
+    def build():
+        return nn.Sequential(nn.Linear(5, 4, bias=False), nn.Linear(4, 1, bias=False))
+
+    def make(params):
+        if name == "transformers":
+            return transformers.Adafactor(params, lr=1e-2, beta1=0.9, relative_step=False)
+        return getattr(torch.optim, name)(params, lr=1e-2)
+
+    x = torch.arange(10.0).view(2, 5).sin()
+    sharded, plain = tightest_pair(seeded(build), batch=x, mesh=mesh_of(group))
+    for model in (sharded, plain):
+        optimizer = make(model.parameters())
+        for _ in range(2):
+            model(x).sum().backward()
+            for param in model.parameters():  # of full rank, for Muon's sake
+                param.grad.add_(param.detach())
+            optimizer.step()
+    assert_same_weights(sharded, plain, atol=1e-3 if name == "Muon" else 1e-6)
 
 
 @on_ranks(3)

@@ -29,7 +29,7 @@ def test_a_layer_added_after_sharding_is_refused_at_the_step():
 
 @pytest.mark.parametrize(
     ("where", "kind", "message"),
-    [("meta", torch.optim.SGD, "meta parameters"), ("cpu", torch.optim.Adagrad, "state for whole")],
+    [("meta", torch.optim.SGD, "has replaced"), ("cpu", torch.optim.Adagrad, "state for whole")],
 )
 def test_an_early_optimizer_that_cannot_train_the_shards_is_refused(where, kind, message):
     with torch.device(where):
@@ -74,3 +74,45 @@ def test_an_extra_that_does_not_pickle_is_an_error_on_every_rank(group, tmp_path
     with pytest.raises(InputError, match="could not pickle"):
         dc.save_checkpoint(tmp_path, model, extra=lambda: 2)
     assert dc.load_checkpoint(tmp_path, model) == 1
+
+
+@on_ranks(2)
+def test_collectives_that_would_mix_the_ranks_parts_are_refused(group):
+    model = dc.shard(layers(), group=group, backend="eager")
+    model[0].weight.sum().backward()
+    param = next(model.parameters())
+    with pytest.raises(UnsupportedError, match=r"broadcast would mix .* '0\.weight'"):
+        dist.broadcast(param.data, 0, group)
+    with pytest.raises(UnsupportedError, match=r"allreduce would mix .* gradient of '0\.weight'"):
+        dist.all_reduce(param.grad.data, group=group)
+    torch.testing.assert_close(dc.full_state_dict(model), layers().state_dict())
+    dist.all_reduce(count := torch.ones(1), group=group, async_op=True).wait()
+    assert count == 2
+
+
+def test_no_change_to_a_gathered_weight_is_lost_in_silence():
+    model = dc.shard(layers(), backend="eager")
+    model[1].requires_grad_(False)
+    model[0].weight.data[0].zero_()
+    with pytest.raises(UnsupportedError, match=r"'0\.weight' was changed in place"):
+        torch.optim.SGD(model.parameters()).step()
+    for name, value in (("data", torch.zeros(3, 7)), ("requires_grad", True)):
+        with pytest.raises(UnsupportedError, match="would be lost"):
+            setattr(model[1].weight, name, value)
+    total = torch.compile(lambda weight: weight.sum(), backend="eager", fullgraph=True)
+    torch.testing.assert_close(total(model[0].weight).cpu(), layers()[0].weight.sum())
+
+
+class Clamping(nn.Linear):
+    def forward(self, x, way):
+        if way == "in place":
+            self.weight.data.clamp_(-0.1, 0.1)
+        else:
+            self.weight.data = self.weight.data.clamp(-0.1, 0.1)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("way", ["in place", "assigned"])
+def test_a_forward_that_writes_through_data_is_refused(way):
+    with pytest.raises(UnsupportedError, match=r"lose|lost"):
+        dc.shard(Clamping(2, 2), backend="eager")(torch.ones(2), way)
