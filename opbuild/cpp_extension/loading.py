@@ -138,7 +138,7 @@ def load_inline(
     beside = [build_directory] if build_directory else []
     loaded = load(
         name,
-        write_sources(texts),
+        write_sources(texts, beside={}),
         extra_cflags,
         extra_cuda_cflags,
         extra_sycl_cflags,
