@@ -9,6 +9,7 @@ from pathlib import Path
 from opbuild.errors import CacheError, InputError
 
 _LEVELS = ("debug", "info", "warning", "error", "critical")
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 _handler: logging.Handler | None = None
 
 
@@ -18,15 +19,30 @@ def text(name: str) -> str:
 
 def switch(name: str) -> bool:
     value = text(name).lower()
-    if value in ("1", "true", "yes", "on"):
+    if value in _ON:
         return True
-    if value in ("", "0", "false", "no", "off"):
+    if value in _OFF:
         return False
     raise InputError(f"{name}={os.environ[name]!r} is neither on nor off. Set it to 1 or 0.")
 
 
 def jit_allowed() -> bool:
     return not switch("OPBUILD_NO_JIT")
+
+
+def debugging(op: str) -> bool:
+    """OPBUILD_DEBUG is on, or lists the op's name, with or without its namespace."""
+    value = text("OPBUILD_DEBUG")
+    names = value.replace(",", " ").split()
+    return value.lower() in _ON or op in names or op.rpartition("::")[2] in names
+
+
+def cache_limit() -> int | None:
+    """The size in bytes that the cache prunes itself to, or None."""
+    from opbuild import units
+
+    value = text("OPBUILD_CACHE_LIMIT") or "20GiB"
+    return None if value.lower() in _OFF else units.parse_bytes(value, "OPBUILD_CACHE_LIMIT")
 
 
 def cache_dir() -> Path:

@@ -8,6 +8,7 @@ import opbuild
 from opbuild.cli import cache
 from opbuild.cli.build import build
 from opbuild.cli.check import check
+from opbuild.cli.compile_commands import compile_commands
 from opbuild.cli.doctor import doctor
 from opbuild.cli.listing import list_ops
 from opbuild.cli.new_accelerator import new_accelerator
@@ -26,6 +27,7 @@ app.command("list")(list_ops)
 app.command()(build)
 app.command()(check)
 app.command()(stubs)
+app.command("compile-commands")(compile_commands)
 
 _cache = typer.Typer(no_args_is_help=True, help="Show or shrink the cache of built ops.")
 _cache.command()(cache.ls)

@@ -8,22 +8,29 @@ from typing import Annotated
 import typer
 
 from opbuild import settings, units
-from opbuild.cli import output
+from opbuild.cli import arguments, output
 from opbuild.errors import InputError
 from opbuild.jit.cache import pruning
 
 Folder = Annotated[
-    Path | None, typer.Option("--dir", help="A cache or a bundle. The default is the cache in use.")
+    Path | None,
+    typer.Option(
+        "--dir",
+        parser=arguments.folder,
+        metavar="DIR",
+        help="A cache or a bundle. The default is the cache in use.",
+    ),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would go, and remove nothing.")]
 
 
 def ls(folder: Folder = None, as_json: output.JsonOption = False) -> None:
-    """List the built ops, most recently used first."""
+    """List the built ops and their object files, most recently used first."""
     root = _root(folder)
-    entries = pruning.list_entries(root)
+    entries = pruning.list_entries(root, objects=True)
     if as_json:
-        output.print_json(dir=root, bytes=_size(entries), entries=_records(entries))
+        built, objects = _records(entries)
+        output.print_json(dir=root, bytes=_size(entries), entries=built, objects=objects)
         return
     _show(entries)
     output.say(f"{summary(entries)} in {root}")
@@ -59,9 +66,10 @@ def clear(
 
 
 def summary(entries: list[pruning.Entry]) -> str:
-    return (
-        f"{output.counted(len(entries), 'entry', 'entries')}, {units.format_bytes(_size(entries))}"
-    )
+    objects = sum(bool(entry.source) for entry in entries)
+    counts = output.counted(len(entries) - objects, "entry", "entries")
+    counts += f" and {output.counted(objects, 'object file')}" if objects else ""
+    return f"{counts}, {units.format_bytes(_size(entries))}"
 
 
 def _root(folder: Path | None) -> Path:
@@ -77,14 +85,18 @@ def _size(entries: list[pruning.Entry]) -> int:
     return sum(entry.size for entry in entries)
 
 
-def _records(entries: list[pruning.Entry]) -> list[dict[str, object]]:
-    return [dataclasses.asdict(entry) for entry in entries]
+def _records(entries: list[pruning.Entry]) -> tuple[list[dict[str, object]], ...]:
+    """(built ops, object files)"""
+    records = [dataclasses.asdict(entry) for entry in entries]
+    return [r for r in records if not r["source"]], [r for r in records if r["source"]]
 
 
 def _report(root: Path, removed: list[pruning.Entry], dry_run: bool, as_json: bool) -> None:
     if as_json:
-        records = _records(removed)
-        output.print_json(dir=root, dry_run=dry_run, bytes=_size(removed), removed=records)
+        built, objects = _records(removed)
+        output.print_json(
+            dir=root, dry_run=dry_run, bytes=_size(removed), removed=built, objects=objects
+        )
         return
     if dry_run:
         _show(removed)
@@ -94,7 +106,7 @@ def _report(root: Path, removed: list[pruning.Entry], dry_run: bool, as_json: bo
 def _show(entries: list[pruning.Entry]) -> None:
     rows = [
         (
-            entry.name,
+            f"{entry.name} ({entry.source})" if entry.source else entry.name,
             output.variant_text(entry.variant.items()),
             ";".join(entry.targets),
             units.format_bytes(entry.size),

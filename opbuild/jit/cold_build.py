@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from opbuild import settings
 from opbuild.errors import BuildError, CacheError, CompileError
 from opbuild.jit import progress
-from opbuild.jit.cache import key, reader, store
+from opbuild.jit.cache import key, pruning, reader, store
 from opbuild.jit.cache.locks import build_lock
 from opbuild.jit.cache.lookup import Request
 from opbuild.jit.cache.watch_list import watch_list
 from opbuild.jit.spec import BuildSpec, Compiler
 
 LOG_NAME = "build.log"
-_ATTEMPTS = 20
+"""A compiler that leaves this file in its folder has it kept, and shown under `verbose`."""
+ATTEMPTS = 20
 
 log = logging.getLogger("opbuild.jit")
 
-_Stamps = dict[str, tuple[int, int, int] | None]
+Stamps = dict[str, tuple[int, int, int] | None]
+
+
+class OvertakenError(Exception):
+    """A compiler saw an input change, or a part of its work pruned. The build starts again."""
 
 
 def compile_into(root: Path, request: Request, useless: Collection[Path] = ()) -> Path:
@@ -29,35 +36,57 @@ def compile_into(root: Path, request: Request, useless: Collection[Path] = ()) -
 
     `useless` are artifacts there that the caller could not open.
     """
+    limit = settings.cache_limit()
+    with progress.compiling(request.spec.label):
+        artifact = find_or_compile(root, request, store.FOLDERS, useless)
+    # The objects of a bundle's build are in the cache too.
+    with contextlib.suppress(CacheError):
+        cache = settings.cache_dir()
+        if limit is not None and cache not in settings.prebuilt_dirs():
+            pruning.keep_within(cache, limit, spare=artifact.parent)
+    return artifact
+
+
+def find_or_compile(
+    root: Path, request: Request, folders: Sequence[str], useless: Collection[Path] = ()
+) -> Path:
     spec, compiler = request.spec, request.compiler
     headers: set[str] = set()
-    for _ in range(_ATTEMPTS):
-        store.prepare(root)
+    for _ in range(ATTEMPTS):
+        store.prepare(root, folders)
         store.sweep_abandoned(root, "tmp")
         recipe = key.recipe_of(spec, compiler)
         name = key.digest([recipe, spec.cuda_archs])
-        with progress.compiling(spec.label), build_lock(root, name, spec.label):
-            fresh = [a for a in request.hits_in(root, recipe) if a not in useless]
-            artifact = fresh[0] if fresh else _attempt(root, spec, compiler, name, headers)
+        with build_lock(root, name, spec.label):
+            fresh = next((a for a in request.hits_in(root, recipe) if a not in useless), None)
+            artifact = fresh or _attempt(root, spec, compiler, name, headers)
         if artifact is not None:
             return artifact
         log.info("the files or the cache of %s changed as it compiled; starting again", spec.label)
     raise BuildError(
-        f"The files of {spec.label} changed during each of {_ATTEMPTS} builds. "
+        f"The files of {spec.label} changed during each of {ATTEMPTS} builds. "
         "Stop what is rewriting them, then load again."
     )
 
 
-def _stamps(paths: Iterable[str]) -> _Stamps:
+def stamps(paths: Iterable[str]) -> Stamps:
     """What exposes any write: ctime cannot be set back, unlike mtime."""
-    stamps: _Stamps = {}
+    found: Stamps = {}
     for path in paths:
         try:
             info = os.stat(path)
-            stamps[path] = (max(info.st_ctime_ns, os.lstat(path).st_ctime_ns), *info[1:3])
+            found[path] = (max(info.st_ctime_ns, os.lstat(path).st_ctime_ns), *info[1:3])
         except OSError:
-            stamps[path] = None
-    return stamps
+            found[path] = None
+    return found
+
+
+def held_still(before: Stamps, now: Stamps, began: int) -> bool:
+    """A file that was not known to be an input before is judged by the clock."""
+    return all(
+        stamp == before[path] if path in before else stamp is not None and stamp[0] <= began
+        for path, stamp in now.items()
+    )
 
 
 def _attempt(
@@ -65,35 +94,47 @@ def _attempt(
 ) -> Path | None:
     """One compile. None if an input changed meanwhile; `headers` then has grown to name it."""
     began = time.time_ns()
-    before = _stamps([*key.input_files(spec), *headers])
+    before = stamps([*key.input_files(spec), *headers])
     recipe = key.recipe_of(spec, compiler)
     log.info("compiling %s", spec.label)
     with store.private_folder(root) as folder:
         try:
             compiled = compiler.compile(spec, folder)
+        except OvertakenError:
+            return None
         except (BuildError, OSError) as error:
-            if _stamps(before) != before or not folder.is_dir():
+            if stamps(before) != before or not folder.is_dir():
                 return None
             if isinstance(error, CompileError):
-                error.args = (f"{error}{_keep_log(root, folder, spec, name)}",)
+                kept = root / "logs" / f"{spec.identifier}-{name}.log"
+                if _keep_log(root, folder, kept):
+                    error.args = (f"{error}\n  Full log: {kept}",)
             raise
         watched = watch_list(spec, compiled)
         sums = key.header_checksums(spec, watched)
         headers.update(key.header_paths(spec, watched).values(), map(str, compiled.headers))
-        for path, stamp in _stamps({*before, *headers}).items():
-            if stamp != before[path] if path in before else stamp is None or stamp[0] > began:
-                return None
-        artifact = store.publish(root, spec, recipe, watched, sums, compiled)
+        if not held_still(before, stamps({*before, *headers}), began):
+            return None
+        try:
+            artifact = store.publish(root, spec, recipe, watched, sums, compiled)
+        except BuildError:
+            if folder.is_dir():
+                raise
+            return None
+        # A bundle gets neither the log nor the count.
+        with contextlib.suppress(CacheError):
+            cache = settings.cache_dir()
+            _keep_log(cache, folder, reader.log_of(cache, artifact.parent))
+            if root == cache:
+                pruning.count_in(cache, artifact.parent)
     reader.mark_used(artifact.parent)
     log.info("compiled %s in %.1f s", spec.label, (time.time_ns() - began) / 1e9)
     return artifact
 
 
-def _keep_log(root: Path, folder: Path, spec: BuildSpec, name: str) -> str:
-    kept = root / "logs" / f"{spec.identifier}-{name}.log"
-    try:
-        with store.writing(root):
-            store.write_file(root, kept, (folder / LOG_NAME).read_bytes())
-    except CacheError:
-        return ""
-    return f"\n  Full log: {kept}"
+def _keep_log(root: Path, folder: Path, kept: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if text := (folder / LOG_NAME).read_bytes():
+            store.write_file(root, kept, text)
+            return True
+    return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import threading
@@ -71,6 +72,16 @@ def find(request: Request) -> Path | None:
     return found
 
 
+def show_output(spec: BuildSpec, artifact: Path) -> None:
+    """Under `verbose`, log what the compiler said, however long ago that was."""
+    if log.isEnabledFor(logging.INFO):
+        path = reader.log_of(settings.cache_dir(), artifact.parent)
+        if path.is_file():
+            with contextlib.suppress(OSError):
+                said = path.read_text(encoding="utf-8", errors="replace").rstrip()
+                log.info("the compiler's output for %s, kept in %s:\n%s", spec.label, path, said)
+
+
 def _candidates(request: Request, useless: Collection[Path]) -> Iterator[Path]:
     """Artifacts in order of preference. Asking for more than the hits starts the compiler."""
     recipe = request.recipe()
@@ -112,6 +123,7 @@ def _obtain(request: Request, use: Callable[[Path], T]) -> T:
             seen = _inode(artifact)
             try:
                 if seen is not None:
+                    show_output(spec, artifact)
                     result = use(artifact)
                     log.debug("%s is %s", spec.label, artifact)
                     return result

@@ -91,6 +91,11 @@ def library_dirs(flags: Iterable[str]) -> list[str]:
     return [path for flag, path in split_paths(flags) if path and flag == "-L"]
 
 
+def link_more(ldflags: Iterable[str]) -> bool:
+    """Whether the flags can bring more into a link than the compiler's own libraries."""
+    return any(flag != "-fopenmp" for flag in ldflags)
+
+
 def _archives_on_library_path(name: str) -> list[str]:
     folders = filter(None, os.environ.get("LIBRARY_PATH", "").split(":"))
     paths = [os.path.abspath(os.path.join(folder, name)) for folder in folders]

@@ -1,19 +1,27 @@
-"""Loaders racing one another while they are killed, their sources edited and their cache pruned.
+"""Loaders racing one another while they are killed, their inputs edited and their cache pruned.
+
+The op has two variants, a header, two sources and an archive. Each gives one digit of its answer.
 
 For a long run:  python -m tests.jit.chaos --loads 1000 --seed 1
 """
 
 import argparse
+import contextlib
 import random
+import subprocess
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
 from opbuild.jit.cache import pruning
-from tests.jit.project import SOURCE, Project
+from tests.jit.project import SOURCE, Project, script
 
 HANG_S = 600
+DIGITS = ("header", "source", "other source", "archive")
+MAIN = 'int other(); extern "C" int archived();\n' + SOURCE.replace(
+    "VALUE", "VALUE + 10 * %d + 100 * other() + 1000 * archived() + 10000 * VARIANT"
+)
 
 
 class Chaos:
@@ -21,25 +29,46 @@ class Chaos:
 
     def __init__(self, folder, seed):
         self.project, self.random = Project(folder), random.Random(seed)
-        self.values = {"header": [1], "source": [0]}
+        self.other = self.project.source.with_name("other.cpp")
+        for value in range(10):
+            script(folder / f"{value}.c", f"int archived(void) {{ return {value}; }}")
+            command = f"gcc -fPIC -c {value}.c && ar rcs {value}.a {value}.o"
+            subprocess.run(command, shell=True, cwd=folder, check=True)
+        self.values = {file: [] for file in DIGITS}
+        for file in DIGITS:
+            self.write(file, 1)
         self.running = {}
         self.counts = Counter()
 
     def start(self):
         since = {file: len(values) - 1 for file, values in self.values.items()}
-        self.running[self.project.start()] = (time.monotonic(), since)
+        variant = self.random.randint(1, 2)
+        # Some loaders prune the cache by themselves, down to about two builds.
+        limit = {"OPBUILD_CACHE_LIMIT": self.random.choice([None, None, None, "150K"])}
+        process = self.project.start(limit, **self.members(variant))
+        self.running[process] = (time.monotonic(), since, variant)
+
+    def members(self, variant):
+        return {
+            "sources": [self.project.source, self.other],
+            "extra_ldflags": [f"-Wl,-L{self.project.folder}", "-larchived"],
+            "before": f"opbuild.OpBuilder.bind = lambda self: self.kernels(VARIANT={variant})",
+        }
+
+    def write(self, file, value):
+        folder = self.project.folder
+        path, content = {
+            "header": (self.project.header, b"#define VALUE %d\n" % value),
+            "source": (self.project.source, MAIN.encode() % value),
+            "other source": (self.other, b"int other() { return %d; }\n" % value),
+            "archive": (folder / "libarchived.a", (folder / f"{value}.a").read_bytes()),
+        }[file]
+        (folder / "draft").write_bytes(content)
+        (folder / "draft").replace(path)
+        self.values[file].append(value)
 
     def edit(self):
-        file = self.random.choice(["header", "source"])
-        if file == "header":
-            value = self.random.randint(1, 9)
-            self.project.set_value(value)
-        else:
-            value = self.random.randint(0, 9) * 10
-            draft = self.project.source.with_suffix(".draft")
-            draft.write_text(SOURCE.replace("VALUE", f"VALUE + {value}"))
-            draft.replace(self.project.source)
-        self.values[file].append(value)
+        self.write(self.random.choice(DIGITS), self.random.randint(0, 9))
         self.counts["edits"] += 1
 
     def kill(self):
@@ -54,8 +83,17 @@ class Chaos:
         pruning.prune(self.project.cache, max_size=self.random.choice([0, 100_000]))
         self.counts["prunes"] += 1
 
+    def damage(self):
+        """Spoil an object file or the running total of the cache's size."""
+        cache, pick = self.project.cache, self.random.random()
+        with contextlib.suppress(OSError):
+            files = [cache / "usage.json", *sorted(cache.glob("objects/entries/*/object.o"))]
+            with open(files[int(pick * len(files))], "r+b") as file:
+                file.truncate(20)
+            self.counts["damage"] += 1
+
     def collect(self):
-        for process, (began, since) in list(self.running.items()):
+        for process, (began, since, variant) in list(self.running.items()):
             assert time.monotonic() - began < HANG_S, f"loader {process.pid} hangs"
             if process.poll() is None:
                 continue
@@ -66,17 +104,18 @@ class Chaos:
                 continue
             assert process.returncode == 0, errors
             # Right means: what each file held at some time while the loader ran.
-            header, source = (self.values[file][since[file] :] for file in ("header", "source"))
-            assert int(output) % 10 in header, (output, header)
-            assert int(output) // 10 * 10 in source, (output, source)
+            held = [*(self.values[file][since[file] :] for file in DIGITS), [variant]]
+            pairs = zip(digits_of(output), held, strict=True)
+            assert all(digit in values for digit, values in pairs), (output, held)
             self.counts["loads"] += 1
 
     def run(self, loads, loaders=16):
+        events = {self.kill: 0.15, self.edit: 0.08, self.prune: 0.06, self.damage: 0.03}
         try:
             while self.counts["loads"] + len(self.running) < loads or self.running:
                 if len(self.running) < min(loaders, loads - self.counts["loads"]):
                     self.start()
-                    for event, chance in ((self.kill, 0.15), (self.edit, 0.08), (self.prune, 0.06)):
+                    for event, chance in events.items():
                         if self.random.random() < chance:
                             event()
                 else:
@@ -87,9 +126,14 @@ class Chaos:
                 process.kill()
         # Nothing that was left behind may block a load, or serve an old value.
         self.edit()
-        assert self.project.load() == self.values["header"][-1] + self.values["source"][-1]
+        digits = [self.values[file][-1] for file in DIGITS]
+        assert digits_of(self.project.load(**self.members(1))) == [*digits, 1]
         assert {entry.state for entry in pruning.list_entries(self.project.cache)} == {"ok"}
-        return {**self.counts, "compiles": self.project.compiles}
+        return {**self.counts, "compiles": self.project.compiles, "links": self.project.links}
+
+
+def digits_of(answer):
+    return [int(digit) for digit in reversed(f"{int(answer):05}")]
 
 
 def read(path):

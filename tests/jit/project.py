@@ -27,7 +27,9 @@ case " $* " in *" -c "*)
     [ -e "$here/before" ] && . "$here/before"
     {real} "$@" || exit
     [ -e "$here/after" ] && . "$here/after"
-    exit 0
+    exit 0;;
+*" -###"*) ;;
+*" -shared "*) echo >> "$here/links"
 esac
 exec {real} "$@"
 """
@@ -90,7 +92,14 @@ class Project:
 
     @property
     def compiles(self):
-        counter = self.tools / "compiles"
+        return self._count("compiles")
+
+    @property
+    def links(self):
+        return self._count("links")
+
+    def _count(self, name):
+        counter = self.tools / name
         return len(counter.read_text()) if counter.exists() else 0
 
     @property

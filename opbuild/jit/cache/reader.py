@@ -15,7 +15,6 @@ from opbuild.jit.cache.key import Json
 from opbuild.jit.spec import BuildSpec
 
 MANIFEST = "manifest.json"
-LOG = "build.log"
 OBJECT_FACT = "object file of"
 """A build with this fact is a step towards others, and is kept apart from what gets loaded."""
 _RECORD_FIELDS = {
@@ -35,6 +34,11 @@ def _shelf(recipe: Json) -> str:
 
 def entry_dir(root: Path, spec: BuildSpec, recipe: Json, entry_key: str) -> Path:
     return root / f"{_shelf(recipe)}entries/{spec.identifier}-{entry_key}"
+
+
+def log_of(root: Path, entry: Path) -> Path:
+    """What the compiler said when it built an entry, if it said anything."""
+    return root / "logs" / f"{entry.name}.log"
 
 
 def index_dir(root: Path, recipe: Json) -> Path:

@@ -13,7 +13,7 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from opbuild.errors import BuildError, CacheError
@@ -24,6 +24,7 @@ from opbuild.jit.compiler_output import Compiled
 from opbuild.jit.spec import BuildSpec
 
 FOLDERS = ("entries", "index", "locks", "logs", "sources", "tmp")
+OBJECT_FOLDERS = (*FOLDERS, "objects", "objects/entries", "objects/index")
 # A working folder is taken for a killed build's once nothing in it has changed for this long.
 ABANDONED_S = 24 * 3600
 
@@ -59,13 +60,13 @@ def make_dir(root: Path, folder: Path, mode: int = 0o755) -> Path:
     return folder
 
 
-def prepare(root: Path) -> None:
+def prepare(root: Path, folders: Sequence[str] = FOLDERS) -> None:
     with writing(root):
         for folder in (*reversed(root.parents), root):
             if not folder.is_dir():
                 folder.mkdir(0o755, exist_ok=True)
-        require_trusted(root, [root / name for name in FOLDERS])
-        for name in FOLDERS:
+        require_trusted(root, [root / name for name in folders])
+        for name in folders:
             make_dir(root, root / name)
 
 

@@ -17,17 +17,18 @@ import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from opbuild import settings
 from opbuild.errors import BuildError, InputError, ToolchainError
 from opbuild.jit import flags, targets, torch_install
 from opbuild.jit.cache import key
-from opbuild.jit.native import stable_abi, tool_choice
-from opbuild.jit.native.toolchain import Toolchain
+from opbuild.jit.native import cuda_libraries, stable_abi, tool_choice
+from opbuild.jit.native.toolchain import Toolchain, standard_for
 from opbuild.jit.spec import BuildSpec
 
 OUTPUT = "out.so"
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".cu")
 # Sources written for torch count on these, and fail on ambiguous conversions without them.
-_TORCH_NVCC_FLAGS = tuple(
+TORCH_NVCC_FLAGS = tuple(
     f"-D__CUDA_NO_{what}__"
     for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
 )
@@ -56,8 +57,18 @@ def gencode_flags(archs: Iterable[str]) -> list[str]:
 class Commands:
     """Makes the commands of one build, and the links and stubs that they need in its folder."""
 
-    def __init__(self, spec: BuildSpec, tools: Toolchain, folder: Path) -> None:
+    def __init__(
+        self,
+        spec: BuildSpec,
+        tools: Toolchain,
+        folder: Path,
+        library: BuildSpec | None = None,
+        unused: Sequence[str] = (),
+    ) -> None:
+        """An object goes into `library`, and may not use the macros in `unused`."""
         self.spec, self.tools, self.folder = spec, tools, folder
+        self.library, self._unused = library or spec, unused
+        self.debug = settings.debugging(spec.name)
         self.aliases: dict[str, str] = {}
         """Plain name in the folder -> the path that it stands for."""
         self.system_dirs = self._system_dirs()
@@ -76,17 +87,49 @@ class Commands:
         self.aliases[name] = path
         return name
 
+    def path_of(self, word: str) -> str:
+        """The path that a tool means by a word."""
+        top, slash, rest = word.removeprefix("./").partition("/")
+        return os.path.join(self.folder, self.aliases.get(top, top) + slash + rest)
+
     def compile(self, index: int, source: Path) -> list[str]:
         if source.suffix not in _SOURCE_SUFFIXES:
             raise BuildError(
-                f"{self.spec.label} lists {source} as a source, and only "
+                f"{self.library.label} lists {source} as a source, and only "
                 f"{' '.join(_SOURCE_SUFFIXES)} files can be compiled. Headers are found by "
                 "themselves, and libraries go in extra_ldflags()."
             )
         files = ["-MD", "-MF", f"{index}.d", "-c", self._unit(index, source), "-o", f"{index}.o"]
         if source.suffix == ".cu":
-            return [*self._nvcc(), *files]
-        return [*self.cxx(), *files]
+            command = self._nvcc()
+            host = [f"-Xcompiler={flag}" for flag in self._last_flags(source)]
+            line_info = self.debug and not {"-G", "--device-debug"} & {*command}
+            return [*command, *host, "-Xptxas=-v", *(["-lineinfo"] * line_info), *files]
+        command = self.cxx()
+        checked = ["-D_GLIBCXX_ASSERTIONS"] * self.debug  # Device code cannot call what it adds.
+        return [*command, *self._last_flags(source), *checked, *files]
+
+    def _last_flags(self, source: Path) -> list[str]:
+        """For the host compiler, after the user's."""
+        result = []
+        if self._unused:
+            # -imacros comes before all else, even the header that nvcc includes by itself.
+            poison = self.folder / "opbuild-unused.h"
+            poison.write_text(f"#pragma GCC poison {' '.join(self._unused)}\n", encoding="utf-8")
+            result.append(f"-imacros{poison}")
+        if self.debug:
+            # A debugger needs paths that outlive this folder.
+            places = {str(self.folder): str(source.parent), **self.aliases}
+            places |= {f"./{name}": path for name, path in self.aliases.items()}
+            maps = [f"-fdebug-prefix-map={old}={new}" for old, new in places.items()]
+            options = self.folder / "opbuild-debug-flags"
+            options.write_bytes(os.fsencode("\n".join(re.sub(r"(\W)", r"\\\1", m) for m in maps)))
+            result += ["-g", "-O0", "-UNDEBUG", f"@{options}"]
+        return result
+
+    def nvcc_probe(self) -> list[str]:
+        """Has nvcc's host compiler say where it searches."""
+        return [*self._nvcc(), "-Xcompiler=-v", "-E", "-x", "c++", os.devnull]
 
     def cxx(self) -> list[str]:
         own = ["-fPIC", "-O2", *self._family_flags(self.tools.host.family)]
@@ -94,17 +137,30 @@ class Commands:
         user = self._user_flags(self.spec.cxx_args)
         return [*self.tools.host.command, *own, *standard, *self._common, *user]
 
-    def link(self, objects: Sequence[str]) -> list[str]:
+    def library_dirs(self) -> list[Path]:
+        """The folders of torch's and NVIDIA's libraries."""
+        result = [torch_install.folder() / "lib"] if self.spec.links_torch else []
+        if toolkit := self.tools.toolkit:
+            result += [*cuda_libraries.folders(toolkit), toolkit.library_dir / "stubs"]
+        return result
+
+    def link(self, objects: Sequence[str], any_torch: bool = False) -> list[str]:
+        """`any_torch`: it keeps to the stable ABI, so another build of torch may load it."""
         spec, toolkit = self.spec, self.tools.toolkit
         is_program = "-pie" in spec.ldflags
         command = [*self.tools.host.command, *([] if is_program else ["-shared"])]
         command += [*objects, "-o", OUTPUT]
-        command += [word for flag in self._user_flags(spec.ldflags) for word in self._library(flag)]
+        given = self._user_flags(spec.ldflags)
+        if toolkit:
+            # The runtime is added below.
+            given = [flag for flag in given if flag not in ("-lcudart", "-lcudart_static")]
+            given = cuda_libraries.resolved(given, toolkit)
+        command += given
         if spec.links_torch:
             folder = torch_install.folder() / "lib"
             limited = stable_abi.macro("Py_LIMITED_API", spec.cxx_args) is not None
             names = ["c10", "torch_cpu", "torch"]
-            names += [] if is_program or limited else ["torch_python"]
+            names += [] if is_program or limited or any_torch else ["torch_python"]
             names += ["c10_cuda", "torch_cuda"] if toolkit else []
             command += ["-L", str(folder)]
             command += [f"-l{name}" for name in names if (folder / f"lib{name}.so").exists()]
@@ -116,26 +172,16 @@ class Commands:
             shared = sorted(toolkit.library_dir.glob("libcudart.so.*"))
             like_torch = (torch_install.cuda_version() or (0,))[0] == toolkit.version[0]
             static = toolkit.library_dir / "libcudart_static.a"
-            runtime = shared[0] if spec.links_torch and shared and like_torch else static
+            sharing = spec.links_torch and shared and like_torch and not any_torch
+            runtime = shared[0] if sharing else static
             command += [str(runtime), "-Wl,--exclude-libs,libcudart_static.a"]
             command += ["-L", str(toolkit.library_dir), "-L", str(toolkit.library_dir / "stubs")]
             # The loader reads from the local symbols which torch namespaces a library defines.
-            debugged = {"-g", "-G", "--debug"} & {*spec.cxx_args, *spec.nvcc_args}
+            debugged = self.debug or {"-g", "-G", "--debug"} & {*spec.cxx_args, *spec.nvcc_args}
             if not debugged and not spec.links_torch:
                 command.append("-Wl,-x")  # The runtime's local symbols are a third of the file.
             command += ["-ldl", "-lrt", "-lpthread"]
         return command
-
-    def _library(self, flag: str) -> list[str]:
-        """A linker flag, with a library of the toolkit named as the linker can find it."""
-        toolkit = self.tools.toolkit
-        if toolkit is None or not re.fullmatch(r"-l[\w-]+", flag):
-            return [flag]
-        if flag in ("-lcudart", "-lcudart_static"):
-            return []  # `link` adds the runtime.
-        # NVIDIA's wheels have libcublas.so.13, and no libcublas.so.
-        found = sorted(toolkit.library_dir.glob(f"lib{flag[2:]}.so*"))
-        return [f"-l:{found[0].name}"] if found and found[0].suffix != ".so" else [flag]
 
     def device_link(self, objects: Sequence[str]) -> list[str] | None:
         """The extra step that separately compiled device code needs."""
@@ -152,6 +198,10 @@ class Commands:
         host = ["-fPIC", *self._family_flags(self.tools.nvcc_host.family)]
         optimised = any(re.match(r"-O\d|--optimize", f) for f in flags.unforwarded(spec.nvcc_args))
         user = self._user_flags(self._macros_to_header(map(_unquoted, spec.nvcc_args)))
+        if self.debug:
+            # nvcc puts its own level after the flags that it hands to the host compiler.
+            own = [not i or not user[i - 1].startswith("-X") for i in range(len(user))]
+            user = [f for f, o in zip(user, own, strict=True) if not (o and re.match(r"-O\d", f))]
         for flag in user:
             if re.search(r"[$`;&|<>\\\"'()\n]", flag):
                 raise InputError(
@@ -163,8 +213,8 @@ class Commands:
             *([] if tool_choice.host_in_flags(user) else ["-ccbin", self._nvcc_host()]),
             f"-Xcompiler={','.join(host)}",
             "--expt-relaxed-constexpr",
-            *([] if optimised else ["-O2"]),
-            *(_TORCH_NVCC_FLAGS if spec.links_torch else ()),
+            *([] if optimised or self.debug else ["-O2"]),
+            *(TORCH_NVCC_FLAGS if spec.links_torch else ()),
             *([] if targets.target_flags(user) else gencode_flags(spec.cuda_archs)),
             *self._standard(user),
             *self._common,
@@ -191,8 +241,7 @@ class Commands:
     def _standard(self, given: Iterable[str]) -> list[str]:
         if any(flag.lstrip("-").startswith("std") and "stdlib" not in flag for flag in given):
             return []
-        needs_20 = self.spec.links_torch and torch_install.release() >= (2, 12)
-        return ["-std=c++20" if needs_20 else "-std=c++17"]
+        return [f"-std=c++{standard_for(self.spec)}"]
 
     def _unit(self, index: int, source: Path) -> str:
         if is_plain(str(source)) and is_plain(os.path.realpath(source)):
@@ -210,6 +259,8 @@ class Commands:
     def _user_flags(self, given: Iterable[str]) -> list[str]:
         result = []
         for flag, path in flags.split_paths(given):
+            if self.debug and re.fullmatch(r"-s|-DNDEBUG(=.*)?|-Wl,(-[sS]|--strip-\w+)", flag):
+                continue
             if path is None:
                 # -MMD would leave the headers under -isystem out of the depfile.
                 result.append("-MD" if flag == "-MMD" else flag)
@@ -250,7 +301,7 @@ class Commands:
             macros["Py_LIMITED_API"] = "0x030A0000"
         if spec.module_name:
             macros["OPBUILD_MODULE_NAME"] = spec.module_name
-        if spec.cuda_archs:
+        if self.library.cuda_archs:
             macros["OPBUILD_CUDA"] = "1"
         result = self._macros_to_header([f"-D{k}={v}" for k, v in macros.items()], "variant")
         result += [f"-I{self.alias(path)}" for path in (*spec.include_paths, Path(key.BINDING_DIR))]
@@ -271,10 +322,11 @@ class Commands:
         else:
             # Nothing else of torch is in sight, or it could enter a build whose key omits torch.
             folders = [self.folder / "dlpack"]
-            (folders[0] / "ATen").mkdir(parents=True)
+            (folders[0] / "ATen").mkdir(parents=True, exist_ok=True)
             (folders[0] / "ATen/dlpack.h").write_bytes((torch / "ATen/dlpack.h").read_bytes())
         if toolkit := self.tools.toolkit:
             folders += [toolkit.include_dir, toolkit.include_dir / "cccl"]
+            folders += cuda_libraries.include_dirs(self.library.ldflags, toolkit)
         # Naming one of the compiler's own folders again would break its #include_next.
         builtin = self.tools.host.include_dirs
         return [f for f in (*folders, python) if f.is_dir() and os.path.realpath(f) not in builtin]

@@ -1,4 +1,4 @@
-"""The C++ and CUDA compiler, as far as a cache hit needs it. The build is in ninja_build.py."""
+"""The C++ and CUDA compiler, as far as a cache hit needs it. The build is in library.py."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbuild import settings
+from opbuild.errors import BuildError
 from opbuild.jit import flags, targets
 from opbuild.jit.native import loader, tool_choice
 from opbuild.jit.spec import BuildSpec, Compiler
@@ -23,6 +24,8 @@ _FOR_THIS_CPU = ("-march=native", "-mcpu=native", "-mtune=native")
 
 class NativeCompiler(Compiler):
     """Builds a shared library with the host compiler, nvcc and ninja."""
+
+    _asks_the_linker = True
 
     def facts(self, spec: BuildSpec) -> Mapping[str, str]:
         facts = self._exact_facts(spec)
@@ -52,6 +55,9 @@ class NativeCompiler(Compiler):
         every_flag = " ".join((*spec.cxx_args, *spec.nvcc_args, *facts.values()))
         if any(flag in every_flag for flag in _FOR_THIS_CPU):
             facts["CPU features"] = " ".join(sorted(targets.cpu_features()))
+        if settings.debugging(spec.name):
+            # Debug information holds paths, so such a build cannot follow its sources.
+            facts["debug"] = " ".join(map(str, (*spec.sources, *spec.include_paths)))
         return facts
 
     def objection(self, spec: BuildSpec, traits: Mapping[str, str], can_build: bool) -> str | None:
@@ -79,7 +85,14 @@ class NativeCompiler(Compiler):
         if "abi" in traits:
             from opbuild.jit.native import stable_abi
 
-            return stable_abi.mismatch(traits)
+            if reason := stable_abi.mismatch(traits):
+                return reason
+        if "linked" in traits:
+            from opbuild.jit.native import link_state
+
+            return link_state.change(spec, traits["linked"], exact)
+        if exact and flags.link_more(spec.ldflags):
+            return "linked files: the release that built it did not record them"
         return None
 
     def _released(self, spec: BuildSpec) -> Compiler | None:
@@ -91,12 +104,21 @@ class NativeCompiler(Compiler):
         toolchain_for(spec)
 
     def compile(self, spec: BuildSpec, folder: Path) -> Compiled:
-        from opbuild.jit.native.ninja_build import compile_library
+        from opbuild.jit.native.library import compile_library
 
-        return compile_library(spec, folder)
+        return compile_library(spec, self._exact_facts(spec), folder)
 
     def load(self, artifact: Path, spec: BuildSpec) -> Any:
-        return loader.open_library(artifact, spec)
+        refusals: set[str] = set()
+        while True:
+            try:
+                return loader.open_library(artifact, spec)
+            except BuildError as error:
+                from opbuild.jit.native import cuda_libraries
+
+                if str(error) in refusals or not cuda_libraries.preload(str(error)):
+                    raise
+                refusals.add(str(error))
 
 
 class _FirstRelease(NativeCompiler):

@@ -1,4 +1,4 @@
-"""What a finished build depends on: the headers in its depfiles, and the CPU it assumes."""
+"""What an object file depends on: the headers in its depfile."""
 
 from __future__ import annotations
 
@@ -8,40 +8,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from opbuild.errors import BuildError
-from opbuild.jit import flags
 from opbuild.jit.cache import key
-from opbuild.jit.native import tool_choice
 from opbuild.jit.native.commands import Commands
-from opbuild.jit.native.toolchain import run_tool
 
 _ASKED_ABOUT = re.compile(rb'__has_include(?:_next)?\s*\(\s*[<"]([^">\n]+)')
 _SPELLED = re.compile(rb'#[ \t]*include[ \t]*(?:"|<(?=/))([^">\n]+)')
-# A macro that the compiler defines when it may emit an instruction -> its /proc/cpuinfo name.
-_SAME_NAME = (
-    "ssse3 sse4_1 sse4_2 sse4a popcnt movbe avx avx2 fma fma4 xop f16c bmi2 adx aes vaes gfni "
-    "vpclmulqdq amx_tile amx_int8 amx_bf16 avx512f avx512cd avx512bw avx512dq avx512vl "
-    "avx512ifma avx512vbmi"
-)
-_FEATURES = {
-    **{f"__{name.upper()}__": name for name in _SAME_NAME.split()},
-    **{
-        f"__AVX512{name.upper()}__": f"avx512_{name}"
-        for name in ("vnni", "bf16", "fp16", "vbmi2", "bitalg", "vpopcntdq")
-    },
-    "__SSE3__": "pni",
-    "__BMI__": "bmi1",
-    "__LZCNT__": "abm",
-    "__SHA__": "sha_ni",
-    "__PCLMUL__": "pclmulqdq",
-    "__AVXVNNI__": "avx_vnni",
-    "__ARM_FEATURE_SVE": "sve",
-    "__ARM_FEATURE_SVE2": "sve2",
-    "__ARM_FEATURE_ATOMICS": "atomics",
-    "__ARM_FEATURE_DOTPROD": "asimddp",
-    "__ARM_FEATURE_MATMUL_INT8": "i8mm",
-    "__ARM_FEATURE_BF16_VECTOR_ARITHMETIC": "bf16",
-    "__ARM_FEATURE_FP16_VECTOR_ARITHMETIC": "asimdhp",
-}
 
 
 def read_depfile(path: Path, escaped_for_make: bool) -> list[str]:
@@ -52,25 +23,26 @@ def read_depfile(path: Path, escaped_for_make: bool) -> list[str]:
     return [w.replace("$$", "$").replace("\\#", "#") for w in words] if escaped_for_make else words
 
 
-def headers_read(commands: Commands) -> tuple[list[Path], set[str]]:
-    """(the op's own headers, the include names that it found elsewhere or only asked about)"""
+def headers_read(
+    commands: Commands, reported: Sequence[str]
+) -> tuple[list[Path], set[str], list[str]]:
+    """(the op's own headers, the include names that it found elsewhere or only asked about, the
+    system's files that answered to those). `reported` are more folders of the op's.
+    """
     spec, tools, folder = commands.spec, commands.tools, commands.folder
     outside = [*map(str, commands.system_dirs), *tools.host.include_dirs]
     outside += tools.nvcc_host.include_dirs
     system = {os.path.realpath(path) + "/" for path in outside}
-    roots = [*key.search_roots(spec).values(), key.BINDING_DIR]
+    system -= {os.path.realpath(path) + "/" for path in reported}
+    roots = [*key.search_roots(spec, reported).values(), key.BINDING_DIR]
     real_roots = {root: os.path.realpath(root) + "/" for root in roots}
-    words = {
-        word
-        for index, source in enumerate(spec.sources)
-        for word in read_depfile(folder / f"{index}.d", source.suffix != ".cu")
-    }
+    words = set(read_depfile(folder / "0.d", spec.sources[0].suffix != ".cu"))
+    of_the_system: set[str] = set()
     own: set[Path] = set()
     names: set[str] = set()
     real_dirs: dict[str, str] = {}
     for word in words:
-        top, slash, rest = word.removeprefix("./").partition("/")
-        path = os.path.join(folder, commands.aliases.get(top, top) + slash + rest)
+        path = commands.path_of(word)
         parent, name = os.path.split(path)
         if parent not in real_dirs:
             real_dirs[parent] = os.path.realpath(parent)
@@ -81,6 +53,8 @@ def headers_read(commands: Commands) -> tuple[list[Path], set[str]]:
         inside = [r for r in roots if real.startswith(real_roots[r])]
         if homes and not any(len(real_roots[root]) > nearest for root in inside):
             names.update(real[len(home) :] for home in homes)
+            if not real.startswith(f"{folder}/"):
+                of_the_system.add(real)
         elif real_dirs[parent] != os.path.realpath(folder):
             if not os.path.exists(path) and re.search(r"[\\:]", word):
                 raise BuildError(f"The compiler cannot report the header {path!r}. Rename it.")
@@ -88,11 +62,15 @@ def headers_read(commands: Commands) -> tuple[list[Path], set[str]]:
                 own.add(Path(path))
             else:
                 # A tool may have respelt the path. The key needs it as the op reaches it.
-                spellings = [Path(root, real[len(real_roots[root]) :]) for root in inside]
+                spellings = [Path(root, real[len(real_roots[root]) :]) for root in inside] or [
+                    Path(root, path[len(start) :])
+                    for root, start in real_roots.items()
+                    if path.startswith(start)
+                ]
                 own.update(spellings or [Path(real if word.startswith("../") else path)])
     ours = [file for file in (*own, *spec.sources) if not file.is_relative_to(key.BINDING_DIR)]
     names |= _other_spellings(ours, roots)
-    return sorted(own - set(spec.sources)), names
+    return sorted(own - set(spec.sources)), names, sorted(of_the_system)
 
 
 def _other_spellings(files: Iterable[Path], roots: Sequence[str]) -> set[str]:
@@ -112,23 +90,3 @@ def _other_spellings(files: Iterable[Path], roots: Sequence[str]) -> set[str]:
         names |= asked | {os.path.join(sub, name) for sub in nested for name in asked | quoted}
         names.update(filter(os.path.isabs, quoted))
     return names
-
-
-def cpu_features_used(commands: Commands) -> list[str]:
-    """The instruction sets that the flags let the compiler use anywhere in the library."""
-    spec, tools = commands.spec, commands.tools
-    # Option files and flags with a value can name instructions too, so the compiler gets them all.
-    given = [flag for flag, path in flags.split_paths(spec.cxx_args) if path is None]
-    probes = [[*tools.host.command, *given]]
-    if tools.toolkit:
-        nvcc_flags = (*tool_choice.nvcc_variable("PREPEND"), *spec.nvcc_args)
-        words = re.split(
-            r"[, ]|=(?=-)", " ".join((*nvcc_flags, *tool_choice.nvcc_variable("APPEND")))
-        )
-        not_for_the_host = ("-maxr", "-m64", "-march=compute", "-mllvm", "-minimal")
-        machine = [w for w in words if w.startswith("-m") and not w.startswith(not_for_the_host)]
-        probes.append([*tools.nvcc_host.command, *machine])
-    macros = ""
-    for probe in dict.fromkeys(map(tuple, probes)):
-        macros += run_tool([*probe, "-w", "-x", "c++", "-E", "-dM", "-"], commands.folder)[1]
-    return sorted(name for macro, name in _FEATURES.items() if f"#define {macro} " in macros)

@@ -8,7 +8,7 @@ from opbuild import host_limits, units
 from opbuild.errors import BuildError, CacheError, CompileError, ToolchainError
 from opbuild.jit.native.commands import Commands
 
-_NVCC_PLACE = re.compile(r"^(\S.*?)\((\d+)\): (?=(?:catastrophic )?error)", re.MULTILINE)
+_NVCC_PLACE = re.compile(r"^(\S.*?)\((\d+)\): (?=(?:catastrophic )?error|warning)", re.MULTILINE)
 _CAUSES = (
     re.compile(r"^\S.*?:\d+(:\d+)?: (fatal |catastrophic )?error"),
     re.compile(r"undefined reference|multiple definition|cannot find -l"),
@@ -32,7 +32,7 @@ def readable(output: str, commands: Commands) -> str:
 
 
 def failure(output: str, commands: Commands, job_count: int) -> BuildError:
-    spec = commands.spec
+    spec = commands.library
     # After FAILED, ninja repeats the command, which is no part of the cause.
     said = re.sub(r"^(FAILED: .*\n).*\n", r"\1", output, flags=re.MULTILINE)
     # The lines of source that a compiler quotes are indented, and may say anything.

@@ -13,8 +13,9 @@ _TOO_NEW = r"(/[^:]+): version [`']((GLIBCXX|CXXABI|GLIBC|GOMP)_[\d.]+)' not fou
 
 
 def explained(spec: BuildSpec, message: str) -> BuildError:
-    # Building again only helps when the library is from a newer system than this one.
-    kind = UnloadableError if re.search(_TOO_NEW, message) else BuildError
+    # Building again only helps when the library was linked against what this system lacks.
+    foreign = re.search(_TOO_NEW, message) or "cannot open shared object" in message
+    kind = UnloadableError if foreign else BuildError
     return kind(_explain(spec, message))
 
 
@@ -37,7 +38,7 @@ def _explain(spec: BuildSpec, message: str) -> str:
     elif "cannot open shared object" in message:
         remedy = (
             "Install that library, or name its folder in LD_LIBRARY_PATH or with -Wl,-rpath,DIR "
-            "in extra_ldflags(). If a newer version replaced it, run: opbuild cache clear"
+            "in extra_ldflags()."
         )
     else:
         remedy = "Correct the code that runs when the library is loaded."

@@ -1,4 +1,7 @@
-"""Compiling and linking one library with ninja, in a folder that nothing else uses."""
+"""Running the commands of a build, in a folder that nothing else uses.
+
+ninja runs them because it stops all that a command has started, which a compiler's driver does not.
+"""
 
 from __future__ import annotations
 
@@ -7,79 +10,67 @@ import logging
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from opbuild.errors import BuildError, CacheError, InputError
+from opbuild.errors import CacheError, InputError
 from opbuild.jit import job_slots, process
 from opbuild.jit.cache import store
 from opbuild.jit.cold_build import LOG_NAME
-from opbuild.jit.compiler_output import Compiled
-from opbuild.jit.native import dependencies, diagnosis, loader, stable_abi, tool_choice
-from opbuild.jit.native.commands import OUTPUT, Commands, is_plain
-from opbuild.jit.native.toolchain import dotted, toolchain_for
-from opbuild.jit.spec import BuildSpec
+from opbuild.jit.native import diagnosis
+from opbuild.jit.native.commands import Commands, is_plain
 
 log = logging.getLogger("opbuild.jit")
 
 
-def compile_library(spec: BuildSpec, folder: Path) -> Compiled:
-    if not spec.sources:
-        raise BuildError(f"{spec.label} has nothing to compile. Return its files from sources().")
-    tools = toolchain_for(spec)
-    log.debug("toolchain of %s: %s", spec.label, "; ".join(tools.explain()))
-    with store.writing(folder.parent.parent), _plain_folder(folder) as work:
-        commands = Commands(spec, tools, work)
-        steps = _steps(commands)
-        (work / "build.ninja").write_bytes(os.fsencode("".join(_rule(*step) for step in steps)))
-        need = job_slots.TORCH_JOB_BYTES if spec.links_torch else job_slots.LIGHT_JOB_BYTES
-        with job_slots.reserve(len(spec.sources), need) as count:
-            command = [str(tools.ninja), "-j", str(count)]
-            status, output = process.run(command, work, commands.environment)
-        output = diagnosis.readable(output, commands)
-        script = "".join(f"{shlex.join(step[2])}\n" for step in steps)
-        log.debug("%s%s", script, output)
-        if status != 0:
-            with contextlib.suppress(OSError):
-                (folder / LOG_NAME).write_bytes(os.fsencode(f"{script}\n{output}"))
-            raise diagnosis.failure(output, commands, count)
-        binary = (work / OUTPUT).read_bytes()
-        artifact = folder / "library" / loader.library_name(binary)
-        artifact.parent.mkdir()
-        artifact.write_bytes(binary)
-        headers, names = dependencies.headers_read(commands)
-        traits = _traits(commands)
-        if spec.links_torch and stable_abi.aims_at(spec):
-            used = {spec.nvcc_args if s.suffix == ".cu" else spec.cxx_args for s in spec.sources}
-            traits |= stable_abi.traits_of((given, names) for given in used)
-        return Compiled(artifact, (), headers, sorted(names), traits)
-
-
 @contextlib.contextmanager
-def _plain_folder(folder: Path) -> Iterator[Path]:
-    """A place to work whose real path nvcc can pass through a shell."""
-    if is_plain(os.path.realpath(folder)):
-        yield folder.resolve()
-        return
-    for parent in (tempfile.gettempdir(), "/tmp", "/var/tmp"):
-        if is_plain(os.path.realpath(parent)) and os.access(parent, os.W_OK):
-            with tempfile.TemporaryDirectory("", "opbuild-", parent, True) as name:
-                yield Path(name).resolve()
+def work_folder(folder: Path) -> Iterator[Path]:
+    """A build's private folder, or a stand-in whose real path nvcc can pass through a shell."""
+    with store.writing(folder.parent.parent):
+        if is_plain(os.path.realpath(folder)):
+            yield folder.resolve()
             return
+        for parent in (tempfile.gettempdir(), "/tmp", "/var/tmp"):
+            if is_plain(os.path.realpath(parent)) and os.access(parent, os.W_OK):
+                with tempfile.TemporaryDirectory("", "opbuild-", parent, True) as name:
+                    yield Path(name).resolve()
+                return
     raise CacheError("There is no folder to compile in. Set TMPDIR to one with a plain ASCII path.")
 
 
-def _steps(commands: Commands) -> list[tuple[str, Sequence[str], list[str]]]:
-    """(output, the outputs that it needs, command)"""
-    sources = commands.spec.sources
-    steps: list[tuple[str, Sequence[str], list[str]]] = [
-        (f"{i}.o", (), commands.compile(i, source)) for i, source in enumerate(sources)
-    ]
-    device_objects = [f"{i}.o" for i, source in enumerate(sources) if source.suffix == ".cu"]
-    if device_link := commands.device_link(device_objects):
-        steps.append(("device.o", device_objects, device_link))
-    objects = [step[0] for step in steps]
-    return [*steps, (OUTPUT, objects, commands.link(objects))]
+def run(commands: Commands, steps: Mapping[str, Sequence[str]]) -> tuple[int, str]:
+    """(status, what the tools said) of commands in turn, each under the name of its output."""
+    outputs = list(steps)
+    rules = (_rule(output, outputs[:i], steps[output]) for i, output in enumerate(outputs))
+    (commands.folder / "build.ninja").write_bytes(os.fsencode("".join(rules)))
+    for output in outputs:
+        (commands.folder / output).unlink(missing_ok=True)
+    with job_slots.reserve(1, _memory(commands)):
+        status, said = process.run(
+            [str(commands.tools.ninja)], commands.folder, commands.environment
+        )
+    log.debug("%s", _script(steps).rstrip())
+    titles = {f"making {output}\n" for output in outputs}
+    lines = [line for line in said.splitlines(keepends=True) if line not in titles]
+    return status, diagnosis.readable("".join(lines), commands)
+
+
+def failure(
+    commands: Commands, steps: Mapping[str, Sequence[str]], said: str, folder: Path
+) -> Exception:
+    """The error of a failed `run`, whose log is left in `folder` for the engine to keep."""
+    with contextlib.suppress(OSError):
+        (folder / LOG_NAME).write_bytes(os.fsencode(f"{_script(steps)}\n{said}"))
+    at_once = min(len(commands.library.sources), job_slots.job_count(_memory(commands)))
+    return diagnosis.failure(said, commands, at_once)
+
+
+def _memory(commands: Commands) -> int:
+    return job_slots.TORCH_JOB_BYTES if commands.spec.links_torch else job_slots.LIGHT_JOB_BYTES
+
+
+def _script(steps: Mapping[str, Sequence[str]]) -> str:
+    return "".join(f"{shlex.join(command)}\n" for command in steps.values())
 
 
 def _rule(output: str, inputs: Sequence[str], command: Sequence[str]) -> str:
@@ -91,19 +82,3 @@ def _rule(output: str, inputs: Sequence[str], command: Sequence[str]) -> str:
         f"rule make_{output}\n  command = {line}\n  description = making {output}\n"
         f"build {output}: make_{output} {' '.join(inputs)}\n"
     )
-
-
-def _traits(commands: Commands) -> dict[str, str]:
-    """What `NativeCompiler.objection` judges."""
-    tools = commands.tools
-    used = {"cxx": list(tools.host.command)}
-    traits = {"cpu": " ".join(dependencies.cpu_features_used(commands)), **tool_choice.steering()}
-    if tools.toolkit:
-        used |= {"nvcc": [str(tools.toolkit.nvcc)], "ccbin": list(tools.nvcc_host.command)}
-        traits["cuda"] = dotted(tools.toolkit.version)
-    traits |= {
-        tool: tool_choice.fingerprint(tool_choice.split_command(used[tool])[0]) for tool in used
-    }
-    for tool, fingerprint in tool_choice.chosen_tools(commands.spec).items():
-        traits |= {tool: fingerprint, f"{tool} chosen": "yes"}
-    return traits

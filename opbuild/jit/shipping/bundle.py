@@ -93,6 +93,7 @@ def build_units(
     """
     root = settings.cache_dir() if out is None else settings.absolute(out)
     store.prepare(root)
+    settings.apply_log_level()
 
     def build(unit: Unit) -> Outcome:
         began = time.perf_counter()
@@ -100,6 +101,7 @@ def build_units(
             artifact = _reuse(root, unit)
             compiled = artifact is None
             artifact = artifact or compile_into(root, unit)
+            engine.show_output(unit.spec, artifact)
             outcome = Outcome(unit, artifact, compiled, time.perf_counter() - began)
         except Exception as cause:
             error = cause if isinstance(cause, BuildError) else _failure(unit, cause)

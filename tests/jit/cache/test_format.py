@@ -65,3 +65,15 @@ def test_a_bundle_does_not_outlive_our_kernel_headers(project, tmp_path, folder)
     sealed = {"OPBUILD_PREBUILT": project.cache.rename(tmp_path / "bundle"), "OPBUILD_NO_JIT": 1}
     assert project.load(sealed, before=release("moved", 1)) == 1
     assert f"{folder}/value.cuh" in project.error(sealed, before=release("changed", 2))
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="it was built for x86-64")
+def test_a_released_bundle_with_archives_in_its_flags_still_matches(project, monkeypatch):
+    copy = shutil.copytree(STORED / "linked", project.folder / "linked")
+    flags = [f"-L{copy}/source", "-lfound", f"{copy}/source/named.a"]
+    builder = project.builder(monkeypatch, sources=[copy / "source/f.cpp"], extra_ldflags=flags)
+    builder.name = "linked"
+    monkeypatch.setenv("OPBUILD_PREBUILT", str(copy / "bundle"))
+    assert builder.build().read_text() == "a library\n"
+    (copy / "source/libfound.a").write_text("/* Another. */")
+    assert builder.build().is_relative_to(project.cache)

@@ -248,3 +248,32 @@ def test_a_flag_that_nvcc_would_give_to_a_shell_is_refused(cuda_project):
 
 def test_a_line_break_in_a_flag_is_refused(project):
     assert "line break" in project.error(cxx_args=["-DX=1\nbuild x: phony"])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "flags"),
+    [
+        (".cpp", "@{options}"),
+        (".cpp", "-Wp,-I{first},-I{second}"),
+        (".cu", "--options-file {options}"),
+        (".cu", "-Xcompiler=-I{first},-I{second}"),
+    ],
+)
+def test_the_compiler_says_where_it_searched(tmp_path, suffix, flags):
+    if suffix == ".cu":
+        tools.nvcc()
+    project, first, second = Project(tmp_path, suffix), tmp_path / "first", tmp_path / "second"
+    options = script(tmp_path / "options", f"-I{first} -I{second}")
+    words = flags.format(options=options, first=first, second=second).split()
+    project.header.write_text("#include <far.h>")
+    for value, folder in enumerate([second, first]):
+        script(folder / "far.h", f"#define VALUE {value}")
+        assert project.load(**{"nvcc_args" if suffix == ".cu" else "cxx_args": words}) == value
+
+
+def test_an_option_file_inside_another_is_watched(project, tmp_path):
+    project.header.write_text("")
+    outer = script(tmp_path / "outer", f"@{tmp_path / 'inner'}")
+    for value in (1, 2):
+        script(tmp_path / "inner", f"-DVALUE={value}")
+        assert project.load(cxx_args=[f"@{outer}"]) == value

@@ -7,7 +7,9 @@ import time
 import pytest
 
 import opbuild
+from opbuild.errors import InputError
 from opbuild.jit.cache import pruning
+from opbuild.jit.shipping import bundle
 from tests.jit.project import script
 
 DAY = 24 * 3600
@@ -97,3 +99,40 @@ def test_entries_of_a_newer_release_are_left_alone(builder, project):
 def test_pruning_an_absent_cache_creates_nothing(tmp_path):
     assert pruning.clear(tmp_path / "absent") == []
     assert not (tmp_path / "absent").exists()
+
+
+def test_a_build_prunes_a_cache_that_has_outgrown_its_limit(builder, monkeypatch):
+    monkeypatch.setenv("OPBUILD_CACHE_LIMIT", "250K")
+    builder.build(DAYS=9)
+    assert left() == [9, 1, 5]
+    builder.build(DAYS=0)
+    assert sorted(left()) == [0, 9]
+    monkeypatch.setenv("OPBUILD_CACHE_LIMIT", "1")
+    assert builder.build(DAYS=2).exists()
+    assert left() == [2]
+    monkeypatch.setenv("OPBUILD_CACHE_LIMIT", "off")
+    builder.build(DAYS=3)
+    assert sorted(left()) == [2, 3]
+
+
+def test_a_build_does_not_measure_a_cache_that_is_within_its_limit(builder, monkeypatch):
+    measured = []
+    monkeypatch.setattr(pruning, "_size", lambda path: measured.append(path) or 0)
+    assert [builder.build(DAYS=0).parent] == measured
+
+
+def test_the_limit_never_applies_to_a_bundle(builder, project, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPBUILD_CACHE_LIMIT", "1")
+    units = [bundle.Unit(builder.spec(DAYS=days), Padding(), ()) for days in (2, 3)]
+    bundle.build_units(units, tmp_path / "out")
+    for name in ("OPBUILD_CACHE_DIR", "OPBUILD_PREBUILT"):
+        monkeypatch.setenv(name, str(tmp_path / "out"))
+    builder.build(DAYS=4)
+    assert sorted(left()) == [2, 3, 4]
+
+
+def test_a_limit_that_is_no_size_is_refused_before_anything_goes(builder, monkeypatch):
+    monkeypatch.setenv("OPBUILD_CACHE_LIMIT", "lots")
+    with pytest.raises(InputError, match="OPBUILD_CACHE_LIMIT='lots' is not a size"):
+        builder.build(DAYS=0)
+    assert left() == [1, 5, 9]

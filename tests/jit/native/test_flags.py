@@ -9,8 +9,8 @@ from opbuild.jit import targets
 from opbuild.jit.native import toolchain
 from opbuild.jit.native.commands import Commands
 from tests import tools
+from tests.jit.cache.test_key import lacking
 from tests.jit.project import script
-from tests.jit.test_key import lacking
 
 
 @pytest.fixture
