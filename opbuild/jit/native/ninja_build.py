@@ -43,8 +43,8 @@ def run(commands: Commands, steps: Mapping[str, Sequence[str]]) -> tuple[int, st
     outputs = list(steps)
     rules = (_rule(output, outputs[:i], steps[output]) for i, output in enumerate(outputs))
     (commands.folder / "build.ninja").write_bytes(os.fsencode("".join(rules)))
-    for output in outputs:
-        (commands.folder / output).unlink(missing_ok=True)
+    for earlier in filter(Path.exists, (commands.folder / output for output in outputs)):
+        earlier.unlink()
     with job_slots.reserve(1, _memory(commands)):
         status, said = process.run(
             [str(commands.tools.ninja)], commands.folder, commands.environment

@@ -1,5 +1,7 @@
 """Building ahead of time, and running where nothing can be compiled."""
 
+import shutil
+
 import pytest
 
 import opbuild
@@ -24,6 +26,7 @@ def test_a_bundle_runs_with_no_compiler_and_a_miss_names_the_part(project, tmp_p
     out = tmp_path / "bundle"
     build(project.builder(monkeypatch), out)
     sealed = SEALED | {"OPBUILD_PREBUILT": f"{tmp_path / 'absent'}:{out}"}
+    shutil.rmtree(project.cache)  # It has the objects.
     assert project.load(sealed) == 1
     assert not project.cache.exists()
     assert "C++ flags: built with [], wanted ['-DX']" in project.error(sealed, cxx_args=["-DX"])
