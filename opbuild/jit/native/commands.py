@@ -25,6 +25,9 @@ from opbuild.jit.native import cuda_libraries, stable_abi, tool_choice
 from opbuild.jit.native.toolchain import Toolchain, standard_for
 from opbuild.jit.spec import BuildSpec
 
+# Before Python 3.12 the first call is not safe beside another, and variants build in threads.
+sysconfig.get_config_vars()
+
 OUTPUT = "out.so"
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".cu")
 # Sources written for torch count on these, and fail on ambiguous conversions without them.

@@ -188,7 +188,8 @@ def test_an_edit_during_the_compile_is_not_filed_under_the_wrong_key(project, ed
 def other_torch(folder):
     """An installed torch of another version, as far as a build can tell."""
     real = torch_install.folder()
-    script(folder / "torch/__init__.py", "")
+    script(folder / "torch/__init__.py", "import sys; sys.modules['opbuild._torch'] = sys\n")
+    script(folder / "torch/library.py", "Library = None\n")
     script(folder / "torch/version.py", "__version__ = '2.99.0'\ncuda = None\n")
     for name in ("include", "lib"):
         (folder / "torch" / name).symlink_to(real / name)

@@ -42,11 +42,13 @@ def test_editing_one_of_ten_sources_runs_one_compile_and_one_link(project, monke
 def test_variants_that_build_at_once_share_what_they_have_in_common(either_project, monkeypatch):
     project = either_project
     files = sources(project, 2)
-    files[0].write_text(function("f0", "WIDTH"))
-    variants = [{"WIDTH": 1}, {"WIDTH": 2}]
+    files[0].write_text(function("f0", "TILE_ROWS"))
+    variants = [{"TILE_ROWS": 1}, {"TILE_ROWS": 2}]
     builder = project.builder(monkeypatch, sources=files, variants=variants)
     outcomes = bundle.build_units(bundle.units_of([builder]))
-    assert [outcome.error for outcome in outcomes] == [None, None]
+    for outcome in outcomes:
+        if outcome.error:
+            raise outcome.error
     assert [builder.kernels(**variant).f0() for variant in variants] == [1, 2]
     assert project.compiles == 3
 
@@ -153,6 +155,7 @@ def test_objects_are_listed_and_cleared(project, monkeypatch):
     assert not list(project.cache.glob("objects/*/*"))
 
 
+@pytest.mark.skipif((3, 12) < sys.version_info < (3, 12, 4), reason="it can start no process then")
 def test_a_thread_can_build_after_the_main_one_has_ended(project):
     late = """
 import threading
