@@ -48,8 +48,12 @@ class _ForClang(Commands):
         assert toolkit is not None
         for name in _STAND_INS:
             (self.folder / name).touch()
-        home = toolkit.nvcc.parent.parent
-        home = home if (home / "include/cuda.h").is_file() else toolkit.include_dir.parent
+        # clang takes a folder for a toolkit only if it is laid out as NVIDIA's installer does it.
+        home = self.folder / "cuda"
+        for name in ("bin", "lib", "nvvm/libdevice"):
+            (home / name).mkdir(parents=True, exist_ok=True)
+        (home / "include").unlink(missing_ok=True)
+        (home / "include").symlink_to(toolkit.include_dir)
         (major, minor), kind, _ = targets.split_arch(spec.cuda_archs[0])
         command = ["clang++", "-xcuda", f"--cuda-path={home}", "-nocudalib"]
         command += [f"--cuda-gpu-arch=sm_{major}{minor}{kind}", "--no-cuda-version-check"]
