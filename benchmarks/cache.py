@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 SOURCE = """#include <opbuild/op.h>
 int64_t answer() { return 42; }
@@ -30,8 +31,8 @@ WAYS = {
 }
 
 
-def builder_in(folder: Path):  # noqa: ANN201 (importing opbuild is part of what is timed)
-    import opbuild
+def builder_in(folder: Path) -> Any:
+    import opbuild  # Here, because it is part of what is timed.
 
     class AnswerBuilder(opbuild.OpBuilder):
         NAME = "answer"

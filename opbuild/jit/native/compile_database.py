@@ -41,6 +41,7 @@ class _ForClang(Commands):
             command = self.cxx()[count - 1 :]  # Without a launcher such as ccache.
         # For omp.h, and for a compiler whose library clang would not find by itself.
         spare = [f"-idirafter{folder}" for folder in self.tools.host.include_dirs]
+        spare.append("-D__malloc__(...)=__malloc__")  # In gcc's omp.h, and new to clang.
         return [*command, *spare, "-c", str(source)]
 
     def _cuda(self) -> list[str]:
