@@ -10,6 +10,7 @@ from opbuild.errors import InputError
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_INTEGERS = (int, torch.SymInt)
 _STRIDED = torch.strided
 _is_compiling = torch.compiler.is_compiling
 
@@ -37,7 +38,7 @@ def check_dense(name: str, value: object, op: str = "", advice: str = "Make it d
 
 def check_count(name: str, value: object, least: int = 1, op: str = "") -> None:
     """Refuse anything but an integer from `least` up."""
-    if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool) or value < least:
+    if not isinstance(value, _INTEGERS) or type(value) is bool or value < least:
         wanted = "a positive integer" if least == 1 else f"an integer of at least {least}"
         raise _refusal(op, f"{name} must be {wanted}, and it is {value!r}.")
 

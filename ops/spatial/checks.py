@@ -155,7 +155,7 @@ def _check_like(
             f"{op}: {name} is {tensor.dtype} on {tensor.device}, and x is {x.dtype} on "
             f"{x.device}. Make them agree with {name}.to(x)."
         )
-    if tensor.shape != shape and not _matches(tensor.shape, shape):
+    if (found := tensor.shape) != shape and not _matches(found, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise InputError(
             f"{op}: for x of shape {list(x.shape)}, {name} must be [{wanted}], and it is "
@@ -164,10 +164,12 @@ def _check_like(
 
 
 def _matches(shape: Sequence[int], pattern: Shape) -> bool:
-    for have, want in zip(shape, pattern, strict=False):
-        if want is not None and have != want:
+    if len(shape) != len(pattern):
+        return False
+    for axis, want in enumerate(pattern):  # noqa: SIM110 (all() of a generator is twice as slow)
+        if want is not None and shape[axis] != want:
             return False
-    return len(shape) == len(pattern)
+    return True
 
 
 def _check_affine(op: str, call: Call, width: int) -> None:

@@ -85,10 +85,11 @@ class NativeKernels(Kernels):
     def activation(self, call: Call) -> Tensor:
         return self._activate(rows(call.x), call.name)
 
-    def linear(self, call: Call) -> Any:
-        if call.activation is None:
-            return NotImplemented
-        return self._activate(rows(F.linear(call.x, call.weight, call.bias)), call.activation)
+    def linear(self, call: Call) -> Tensor:
+        out = rows(F.linear(call.x, call.weight, call.bias))
+        if call.activation is not None:
+            return self._activate(out, call.activation)
+        return out if call.residual is None else out.add_(call.residual)
 
     def _activate(self, x: Tensor, name: str) -> Tensor:
         out = layout.activated(x, x.shape[-1], name)

@@ -76,7 +76,7 @@ class CudaKernels(NativeKernels):
             and all((size := weight.shape[0]) and size % multiple == 0 for weight in weights)
         )
 
-    def linear(self, call: Call) -> Any:
+    def linear(self, call: Call) -> Tensor:
         x, weights, activation = call.x, [call.weight], call.activation
         if not self._takes(x, weights, 2 * BAND if activation == "geglu" else BAND):
             return super().linear(call)
