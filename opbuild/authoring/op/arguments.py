@@ -15,7 +15,7 @@ from opbuild.ops.signature import Parameter
 
 Arguments = Sequence[Any]
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = {Tensor, torch.nn.Parameter, int, float, bool, type(None)}
 _INTEGERS = (numbers.Integral, torch.SymInt)
 _REALS = (numbers.Real, torch.SymInt, torch.SymFloat)
 _ACCEPTED: dict[str, tuple[Any, str]] = {
@@ -30,6 +30,14 @@ _ACCEPTED: dict[str, tuple[Any, str]] = {
 }
 
 
+class Slot:
+    """Where a tensor stood."""
+
+
+NAMES = {"_type": type, "_slot": Slot()}
+"""What the expressions below refer to."""
+
+
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
@@ -42,12 +50,14 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 def are_plain(values: Iterable[Any]) -> bool:
     """Whether none is of a tensor subclass, or a tracer's stand-in for a tensor."""
-    return all(
-        are_plain(value)
-        if isinstance(value, (list, tuple))
-        else type(value) in _PLAIN or not hasattr(type(value), "__torch_function__")
-        for value in values
-    )
+    for value in values:
+        if type(value) not in _PLAIN and (
+            not are_plain(value)
+            if isinstance(value, (list, tuple))
+            else hasattr(value, "__torch_function__")
+        ):
+            return False
+    return True
 
 
 def mapped(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
@@ -164,3 +174,16 @@ def tensors_source(parameters: Sequence[Parameter]) -> str:
     tensors = [parameter for parameter in parameters if parameter.holds_tensors]
     groups = ([of(p) for p in tensors if p.written == written] for written in (True, False))
     return ", ".join(f"[{', '.join(group)}]" for group in groups)
+
+
+def template_source(parameters: Sequence[Parameter]) -> str:
+    """An expression for the arguments, with a `Slot` for each tensor."""
+
+    def of(parameter: Parameter) -> str:
+        name = parameter.name
+        if not parameter.holds_tensors:
+            return name
+        part = f"[None if _x is None else _slot for _x in {name}]" if parameter.is_list else "_slot"
+        return f"None if {name} is None else {part}"
+
+    return "".join(f"{of(parameter)}, " for parameter in parameters)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from opbuild import _torch
-from opbuild.authoring.op.arguments import Arguments, mapped, tensors_in
-from opbuild.authoring.op.definition import MAX_PLANS, Definition
+from opbuild.authoring.op.arguments import Arguments, check_types, mapped, tensors_in
+from opbuild.authoring.op.definition import Definition, remember
 from opbuild.authoring.op.rehearsal import rehearse
 
 _ELIGIBLE = (torch.float16, torch.bfloat16, torch.float32)
@@ -36,21 +36,21 @@ def call(definition: Definition, run: Callable[..., Any], arguments: Arguments) 
 
 def _casts(definition: Definition, arguments: Arguments) -> Casts | None:
     # As with torch's own in-place ops, what is written decides the dtypes.
-    floating = [x for x in tensors_in(arguments) if x.dtype in _ELIGIBLE]
-    if definition.written or not definition.autocast or not floating:
+    if definition.written or not definition.autocast:
         return None
-    kind = floating[0].device.type
-    if not torch.amp.is_autocast_available(kind) or not torch.is_autocast_enabled(kind):
+    key = definition.key(arguments)
+    if (entry := definition.casts.get(key)) is None:
+        check_types(definition.name, definition.signature.parameters, arguments)
+        kind = definition.device(arguments).type
+        eligible = any(x.dtype in _ELIGIBLE for x in tensors_in(arguments))
+        entry = kind if eligible and torch.amp.is_autocast_available(kind) else None, {}
+        remember(definition.casts, key, entry)
+    kind, by_dtype = entry
+    if kind is None or not torch.is_autocast_enabled(kind):
         return None
-    low, key = torch.get_autocast_dtype(kind), definition.key(arguments)
-    casts: Casts | None = definition.casts.get((low, key), NotImplemented)
-    if casts is NotImplemented:
-        definition.device(arguments)
-        casts = _work_out(definition, arguments, low)
-        if len(definition.casts) >= MAX_PLANS:
-            definition.casts.clear()
-        if key is not None:
-            definition.casts[low, key] = casts
+    if (low := torch.get_autocast_dtype(kind)) not in by_dtype:
+        by_dtype[low] = _work_out(definition, arguments, low)
+    casts: Casts | None = by_dtype[low]
     return casts
 
 

@@ -14,6 +14,7 @@ from opbuild import _torch
 from opbuild.authoring.op import overlap
 from opbuild.authoring.op import results as judge
 from opbuild.authoring.op.arguments import (
+    NAMES,
     Arguments,
     are_plain,
     check_types,
@@ -22,6 +23,7 @@ from opbuild.authoring.op.arguments import (
     key_source,
     mapped,
     resolved,
+    template_source,
     tensors_in,
     tensors_source,
     unshared,
@@ -33,8 +35,15 @@ from opbuild.ops.signature import Signature
 
 _log = logging.getLogger("opbuild.op")
 
-# Shapes may change at every call, so the plans are dropped when there are this many.
-MAX_PLANS = 4096
+# Shapes may change at every call, so a table is emptied when it holds this many keys.
+_MAX_KEYS = 4096
+
+
+def remember(table: dict[Hashable, Any], key: Hashable | None, value: object) -> None:
+    if len(table) >= _MAX_KEYS:
+        table.clear()
+    if key is not None:
+        table[key] = value
 
 
 @dataclass(slots=True)
@@ -65,6 +74,7 @@ class Definition:
         self.strided = strided
         self.autocast = autocast
         self.written = any(parameter.written for parameter in signature.parameters)
+        self.defaults = tuple(parameter.default for parameter in signature.parameters)
         self.prepare = resolved if strided else dense
         self.backwards: dict[str | None, Any] = {}
         self.custom_fake: Callable[..., Any] | None = None
@@ -75,10 +85,11 @@ class Definition:
         self.key_source = key_source(signature.parameters, strided)
         self._key = self._function_of(self.key_source)
         self.written_and_read = self._function_of(tensors_source(signature.parameters))
+        self.without_tensors = self._function_of(template_source(signature.parameters))
         self._warned = False
 
     def _function_of(self, expression: str) -> Any:
-        return eval(f"lambda {', '.join(self.signature.names)}: ({expression})", {"_type": type})
+        return eval(f"lambda {', '.join(self.signature.names)}: ({expression})", dict(NAMES))
 
     def revise(self) -> None:
         self.revision += "+"
@@ -137,10 +148,7 @@ class Definition:
         plan = self.plans.get(key)
         if plan is None:
             plan = self._new_plan(arguments)
-            if len(self.plans) >= MAX_PLANS:
-                self.plans.clear()
-            if key is not None:
-                self.plans[key] = plan
+            remember(self.plans, key, plan)
         return plan
 
     def verified(self, plan: Plan, results: Any, arguments: Arguments) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opbuild import _torch
-from opbuild.authoring.op.arguments import Arguments, dense, mapped, tensors_in, unshared
+from opbuild.authoring.op.arguments import Arguments, Slot, dense, mapped, tensors_in, unshared
 from opbuild.authoring.op.definition import Definition
 from opbuild.errors import InputError, KernelError, UnsupportedError
 from opbuild.ops.library import needs_dispatcher
@@ -67,21 +67,14 @@ def differentiable(
     arguments: Arguments,
 ) -> Any:
     """`run(*arguments)`, recorded for autograd."""
-    results = _apply((definition, backward, run, arguments), *tensors_in(arguments))
+    _, tensors = definition.written_and_read(*arguments)
+    results = _apply((definition, backward, run, arguments), *tensors)
     return list(results) if definition.signature.returns == "Tensor[]" else results
-
-
-class _Slot:
-    """Where a tensor stood. Only `save_for_backward` may keep one, or checkpointing frees none."""
-
-
-def _slot(tensor: Tensor) -> _Slot:
-    return _Slot()
 
 
 def _filled(template: Arguments, tensors: Sequence[Tensor]) -> Arguments:
     rest = iter(tensors)
-    arguments: Arguments = mapped(lambda _: next(rest), template, _Slot)
+    arguments: Arguments = mapped(lambda _: next(rest), template, Slot)
     return arguments
 
 
@@ -94,7 +87,8 @@ class DecoratedOp(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
         definition, backward, run, arguments = call
         results = run(*arguments)
-        ctx.call = definition, backward, mapped(_slot, arguments)
+        # Only `save_for_backward` may keep a tensor, or checkpointing would free none.
+        ctx.call = definition, backward, definition.without_tensors(*arguments)
         if backward is None:
             ctx.set_materialize_grads(False)
         elif "result" in backward.extras:

@@ -39,34 +39,29 @@ class Registration:
         library.define(opaque + gradients.opaque_schema(definition))
         self.overload = getattr(getattr(torch.ops, namespace), name).default
         implementations = {
-            "CompositeExplicitAutograd": _run,
+            "CompositeExplicitAutograd": Definition.run,
             "Autograd": self._autograd,
             # vmap, grad and jvp know the ops of the body, and cannot look into a kernel.
             "FuncTorchDynamicLayerFrontMode": _body,
             **{f"Autocast{device}": self._autocast for device in _AUTOCAST_DEVICES},
         }
         for key, implementation in implementations.items():
-            library.impl(name, self._with_defaults(implementation), key)
-        torch.library.register_fake(definition.name, self._with_defaults(_fake), lib=library)
-        library.impl(opaque, self._latest(gradients.run_opaque), "CompositeExplicitAutograd")
-        fake = self._latest(gradients.fake_opaque)
+            library.impl(name, self._kernel(implementation), key)
+        torch.library.register_fake(definition.name, self._kernel(Definition.fake), lib=library)
+        library.impl(opaque, self._kernel(gradients.run_opaque), "CompositeExplicitAutograd")
+        fake = self._kernel(gradients.fake_opaque)
         torch.library.register_fake(f"{namespace}::{opaque}", fake, lib=library)
 
-    def _latest(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` of the latest definition, and of every argument."""
+
         def kernel(*arguments: Any) -> Any:
-            return function(self.definition, *arguments)
+            # The dispatcher drops the last arguments where they equal the schema's defaults.
+            definition = self.definition
+            return function(definition, *arguments, *definition.defaults[len(arguments) :])
 
         hidden: Callable[..., Any] = _torch.disable_dynamo(kernel)
         return hidden
-
-    def _with_defaults(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The dispatcher drops the last arguments where they equal the schema's defaults."""
-
-        def complete(definition: Definition, *arguments: Any) -> Any:
-            rest = definition.signature.parameters[len(arguments) :]
-            return function(definition, *arguments, *(parameter.default for parameter in rest))
-
-        return self._latest(complete)
 
     def _autocast(self, definition: Definition, *arguments: Any) -> Any:
         return autocast.call(definition, self.overload, arguments)
@@ -74,6 +69,10 @@ class Registration:
     def _autograd(self, definition: Definition, *arguments: Any) -> Any:
         if _torch.in_forward_ad():
             return _body(definition, *arguments)
+        # Compiled code comes this way at every step, and nothing below has to see it.
+        plan = None if _torch.dispatch_modes() else definition.plans.get(definition.key(arguments))
+        if plan and plan.is_direct and not (plan.requires_grad and torch.is_grad_enabled()):
+            return definition.follow(plan, *arguments)
         # A compiler gives a writing op copies, which would no longer overlap.
         if overlap.any_overlap(*definition.written_and_read(*arguments), overlap.in_trace):
             return _body(definition, *arguments)
@@ -116,20 +115,13 @@ def call_eagerly(definition: Definition, *arguments: Any) -> Any:
 
 
 def call_for_autograd(definition: Definition, plan: Plan, arguments: Arguments) -> Any:
-    backward = gradients.backward_for(definition, plan.device, plan.has_kernel)
+    backward = None
+    if definition.backwards:
+        backward = gradients.backward_for(definition, plan.device, plan.has_kernel)
     if definition.written or not (plan.has_kernel or backward):
         return definition.reference(*arguments)
     run = functools.partial(definition.follow, plan)
     return gradients.differentiable(definition, backward, run, arguments)
-
-
-def _run(definition: Definition, *arguments: Any) -> Any:
-    with torch.no_grad():  # A kernel in Python, or the reference, must leave no graph of its own.
-        return definition.run(*arguments)
-
-
-def _fake(definition: Definition, *arguments: Any) -> Any:
-    return definition.fake(*arguments)
 
 
 def _body(definition: Definition, *arguments: Any) -> Any:

@@ -169,17 +169,17 @@ def test_an_edited_helper_is_not_served_from_the_compilers_cache(tmp_path):
         import torch, opbuild
         from torch._dynamo.utils import counters
 
-        for factor in 2, 2, 3:
-            exec(f"def helper(x): return x * {factor}")
+        for operand in "w", "w", "w.T":
+            exec(f"def helper(x, w): return x @ {operand}")
 
             @opbuild.op("cached::scale")
-            def scale(x: torch.Tensor) -> torch.Tensor:
-                return helper(x)
+            def scale(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+                return helper(x, w)
 
             torch.compiler.reset()
-            x = torch.ones(2, requires_grad=True)
-            torch.compile(scale, fullgraph=True)(x).sum().backward()
-            print(x.grad[0].item(), counters["aot_autograd"]["autograd_cache_hit"])
+            x, w = torch.ones(2, 2, requires_grad=True), torch.tensor([[1.0, 1], [2, 0]])
+            torch.compile(scale, fullgraph=True)(x, w).sum().backward()
+            print(x.grad[0, 0].item(), counters["aot_autograd"]["autograd_cache_hit"])
     """
     variables = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     said = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)

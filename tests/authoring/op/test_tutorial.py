@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -41,9 +42,18 @@ def rms_norm(tmp_path, monkeypatch):
     del sys.modules["rms_norm"]
 
 
-@pytest.mark.parametrize("whole", [False, True], ids=["to step 4", "with the backward"])
-def test_the_tutorial_runs_as_printed(tmp_path, device, whole):
-    write_files(tmp_path, whole)
+def test_the_op_is_differentiable_before_the_last_step(tmp_path, device):
+    write_files(tmp_path, whole=False)
+    rms_norm = runpy.run_path(str(tmp_path / "rms_norm.py"))["rms_norm"]
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        x = torch.tensor([1.0, 7.0], dtype=dtype, device=device)
+        weight = torch.ones_like(x, requires_grad=True)
+        (out := rms_norm(x, weight)).sum().backward()
+        assert_close((out, weight.grad), (x / 5, x / 5))
+
+
+def test_the_tutorial_runs_as_printed(tmp_path, device):
+    write_files(tmp_path)
     assert len((tmp_path / "rms_norm.py").read_text().splitlines()) <= 15
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     said = python(tmp_path, "-m", "doctest", "-v", "-o", "ELLIPSIS", PAGE, **hidden)
