@@ -16,6 +16,7 @@ from opbuild import _torch
 from opbuild.authoring.op.arguments import Arguments, check_types, mapped, tensors_in
 from opbuild.authoring.op.definition import Definition, remember
 from opbuild.authoring.op.rehearsal import rehearse
+from opbuild.authoring.op.symbolic import family_of
 
 _ELIGIBLE = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -44,6 +45,8 @@ def _casts(definition: Definition, arguments: Arguments) -> Casts | None:
         kind = definition.device(arguments).type
         eligible = any(x.dtype in _ELIGIBLE for x in tensors_in(arguments))
         entry = kind if eligible and torch.amp.is_autocast_available(kind) else None, {}
+        if key is not None:  # Sizes decide no dtype, so a new one needs no new rehearsal.
+            entry = definition.casts.setdefault(family_of(arguments, strided=False)[0], entry)
         remember(definition.casts, key, entry)
     kind, by_dtype = entry
     if kind is None or not torch.is_autocast_enabled(kind):

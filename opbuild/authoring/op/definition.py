@@ -30,6 +30,7 @@ from opbuild.authoring.op.arguments import (
 )
 from opbuild.authoring.op.kernels import Kernels
 from opbuild.authoring.op.rehearsal import Rehearsal, rehearse
+from opbuild.authoring.op.symbolic import Family, family_of
 from opbuild.errors import InputError, KernelError
 from opbuild.ops.signature import Signature
 
@@ -81,6 +82,7 @@ class Definition:
         self.revision = ""
         """Changes with the two above. A compiled caller is guarded on it."""
         self.plans: dict[Hashable, Plan] = {}
+        self._families: dict[Hashable, Family] = {}
         self.casts: dict[Hashable, Any] = {}
         self.key_source = key_source(signature.parameters, strided)
         self._key = self._function_of(self.key_source)
@@ -94,6 +96,7 @@ class Definition:
     def revise(self) -> None:
         self.revision += "+"
         self.plans.clear()
+        self._families.clear()
 
     def key(self, arguments: Arguments) -> Hashable | None:
         """None for wrong arguments, and for symbolic sizes."""
@@ -166,10 +169,19 @@ class Definition:
     def _rehearse(self, arguments: Arguments) -> Rehearsal:
         return rehearse(self.name, self.signature, arguments, self.fake, self.reference)
 
+    def _foresee(self, arguments: Arguments) -> Rehearsal:
+        key, values = family_of(arguments, self.strided)
+        if (family := self._families.get(key)) is None:
+            remember(self._families, key, family := Family())
+        if (rehearsal := family.predict(values)) is None:
+            rehearsal = self._rehearse(arguments)
+            family.learn(self.name, self.signature, arguments, self.fake, self.strided)
+        return rehearsal
+
     def _new_plan(self, arguments: Arguments) -> Plan:
         check_types(self.name, self.signature.parameters, arguments)
         device, tensors = self.device(arguments), tensors_in(arguments)
-        rehearsal = None if device.type == "meta" else self._rehearse(arguments)
+        rehearsal = None if device.type == "meta" else self._foresee(arguments)
         has_kernel = self.has_kernel(device, arguments)
         return Plan(
             self._launcher(device, tensors) if has_kernel else self.reference,

@@ -42,11 +42,11 @@ def rehearse(
     reference: Callable[..., Any],
 ) -> Rehearsal:
     """Raises what the reference raises for these arguments, and changes none of them."""
-    with _lock, _torch.without_dispatch_modes(), _torch.DisableTorchFunction(), torch.no_grad():
+    with isolated():
         try:
-            with _quietly(), _torch.FakeTensorMode(allow_non_fake_inputs=True):
+            with quietly(), _torch.FakeTensorMode(allow_non_fake_inputs=True):
                 fakes = mapped(_stand_in, arguments, (Tensor, torch.SymInt))
-                results, casts = _watched(op, signature, fake, fakes)
+                results, casts = watched(op, signature, fake, fakes)
             reads_values = False
         except Exception:
             reads_values = True
@@ -56,7 +56,7 @@ def rehearse(
                 mapped(torch.clone, value) if parameter.written else value
                 for parameter, value in zip(signature.parameters, arguments, strict=True)
             ]
-            results, casts = _watched(op, signature, reference, copies)
+            results, casts = watched(op, signature, reference, copies)
         return Rehearsal(mapped(lambda x: _stand_in(x, "meta"), results), reads_values, casts)
 
 
@@ -70,7 +70,14 @@ def _stand_in(value: Any, device: str | None = None) -> Any:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def isolated() -> Iterator[None]:
+    """Out of the sight of the caller's tracers, modes and autograd."""
+    with _lock, _torch.without_dispatch_modes(), _torch.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
     """Fake tensors log each error with its traceback before they raise it."""
 
     def below_error(record: logging.LogRecord) -> bool:
@@ -84,7 +91,7 @@ def _quietly() -> Iterator[None]:
         log.removeFilter(below_error)
 
 
-def _watched(
+def watched(
     op: str, signature: Signature, reference: Callable[..., Any], arguments: Arguments
 ) -> tuple[Any, list[torch.dtype | None]]:
     with _Watcher(op, signature, arguments) as watcher:

@@ -191,6 +191,41 @@ def test_a_float_needs_no_new_rehearsal_unless_it_changes_a_shape():
     assert seen == [1.0, 2.0]
 
 
+@pytest.mark.parametrize("options", [{}, {"strided": True}], ids=["dense", "strided"])
+def test_ever_new_sizes_stop_costing_rehearsals_and_are_still_checked(options):
+    seen, spoiled = [], 57
+
+    def pairs(x: Tensor, weight: Tensor, skip: int) -> tuple[Tensor, Tensor]:
+        seen.append(x)
+        if x.size(0) > 500:
+            raise ValueError("too long")
+        return norm(x, weight)[skip:], x.new_zeros(x.size(0) // 2, 3).T
+
+    def kernel(x, weight, skip):
+        return x.new_empty(len(x) - skip + (len(x) == spoiled), 8), x.new_empty(len(x) // 2, 3).T
+
+    op, weight = make(pairs, kernel, **options), torch.ones(8)
+    for rows in range(30, spoiled):
+        with torch.autocast("cpu"):
+            op(torch.ones(rows, 8), weight, rows - 20)
+    assert len(seen) <= 9
+    for arguments, error, said in [
+        ((torch.ones(spoiled, 8), weight, 11), KernelError, "wrong shape"),
+        ((torch.ones(501, 8), weight, 11), ValueError, "too long"),
+        ((torch.ones(60, 8), torch.ones(9), 11), RuntimeError, "normalized_shape"),
+    ]:
+        with pytest.raises(error, match=said):
+            op(*arguments)
+
+
+def test_a_body_that_is_tied_to_its_sizes_gets_no_wrong_formula():
+    def repeated(x: Tensor) -> Tensor:
+        return torch.cat([x for _ in range(len(x) % 3 + 1)])
+
+    op = make(repeated)
+    assert [len(op(torch.ones(n))) for n in range(2, 16)] == [n * (n % 3 + 1) for n in range(2, 16)]
+
+
 def test_a_body_that_reads_values_works_and_traces_with_a_fake():
     def positive(x: Tensor) -> Tensor:
         return torch.tensor([value for value in x.tolist() if value > 0])
