@@ -134,6 +134,9 @@ BACKEND_SETTINGS: tuple[Callable[[], object], ...] = (
 stock_sdpa = _find("torch._C:_nn.scaled_dot_product_attention")
 """torch's own attention, whatever replaces the public name. None makes every one look replaced."""
 
+TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
+"""Compares a tensor with an earlier one in a single call. Without it, attributes are compared."""
+
 _use_count = _find("torch._C:_storage_Use_Count")
 
 

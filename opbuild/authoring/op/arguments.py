@@ -159,7 +159,7 @@ def key_source(parameters: Sequence[Parameter], strided: bool) -> str:
             return f"_type({name})" if is_real else name
         return f"None if {name} is None else ({part})" if parameter.is_optional else part
 
-    return f"({''.join(f'{of(parameter)}, ' for parameter in parameters)})"
+    return "".join(f"{of(parameter)}, " for parameter in parameters)
 
 
 def tensors_source(parameters: Sequence[Parameter]) -> str:

@@ -13,8 +13,8 @@ from torch import Tensor
 from opbuild import _torch
 from opbuild.authoring.op.arguments import Arguments, mapped, tensors_in
 from opbuild.authoring.op.definition import Definition
+from opbuild.authoring.op.eager import call_plainly
 from opbuild.authoring.op.gradients import backward_for
-from opbuild.authoring.op.registration import call_eagerly
 from opbuild.errors import KernelError, UnsupportedError
 
 # Rounding differs with the order of a sum, so a kernel may err this many times as much as the body.
@@ -55,7 +55,7 @@ def check(
             return _outcome(definition, run, given, bool(differentiate), like)
 
     wanted = outcome(definition.reference, arguments)
-    found = outcome(lambda *given: call_eagerly(definition, *given), arguments)
+    found = outcome(lambda *given: call_plainly(definition, *given), arguments)
     precise: dict[str, Tensor] = {}
     for name, want in wanted.items():
         fault = _mismatch(found[name], want, rtol, atol)

@@ -8,16 +8,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar, overload
 
-import torch
-
-from opbuild import _torch
 from opbuild.authoring.builder import HasBuilders, OpBuilder
-from opbuild.authoring.op import comparing, registration
-from opbuild.authoring.op.arguments import Arguments, are_plain
+from opbuild.authoring.op import comparing, eager, registration
+from opbuild.authoring.op.arguments import Arguments
 from opbuild.authoring.op.definition import Definition
 from opbuild.authoring.op.gradients import Backward
 from opbuild.authoring.op.kernels import Kernels, Sources, builder_for
-from opbuild.authoring.op.results import outline
 from opbuild.errors import InputError, UnknownOpError, UnsupportedError
 from opbuild.ops.signature import Signature
 
@@ -26,32 +22,6 @@ R = TypeVar("R")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _operators: dict[str, Operator[Any, Any]] = {}
-
-# The whole of a usual call. It is generated, since a loop over arguments would double its cost.
-_CALL = """
-if _is_dynamo_compiling():
-    from opbuild.authoring.op.tracing import mark as _mark
-
-    _mark(_definition.name, _definition.revision)
-    return _overload({arguments})
-if (
-    _dispatch_modes() or _function_modes() or _transforms_active() or _is_tracing()
-    or _any_autocast() or _in_forward_ad() or _is_profiling()
-):
-    return _call_with_care(_definition, _overload, {arguments})
-try:
-    _plan = _plans[{key}]
-except (KeyError, AttributeError, TypeError, RuntimeError):
-    _plan = None
-if _plan is None or not _plan.is_direct:
-    return _call_with_care(_definition, _overload, {arguments})
-if _plan.requires_grad and _is_grad_enabled():
-    return _call_for_autograd(_definition, _plan, ({arguments}))
-_results = _plan.launch({arguments})
-if {outline} == _plan.outline:
-    return _results
-return _definition.verified(_plan, _results, ({arguments}))
-"""
 
 
 def op(
@@ -193,7 +163,7 @@ def _operator(definition: Definition) -> Operator[Any, Any]:
     """Run again, a definition updates its object, so that the models which hold it follow."""
     name, reference = definition.name, definition.signature.function
     registered = registration.register(definition)
-    members = {"__call__": _caller(definition, registered), "_op_name": name}
+    members = {"__call__": eager.caller(definition, registered), "_op_name": name}
     members |= {"__doc__": reference.__doc__, "__module__": reference.__module__}
     kind = type(reference.__name__, (Operator,), members)
     operator = _operators.get(name)
@@ -223,39 +193,3 @@ def _retire(operator: Operator[Any, Any], successor: Callable[..., Any]) -> None
 
     members = {"__call__": refuse, "__reduce__": refuse}
     operator.__class__ = type(type(operator).__name__, (type(operator),), members)
-
-
-def _caller(definition: Definition, registered: Any) -> Callable[..., Any]:
-    signature = definition.signature
-    one_tensor = "(_results.shape, _results.dtype, _results.stride())"
-    source = _CALL.format(
-        arguments="".join(f"{name}, " for name in signature.names),
-        key=definition.key_source,
-        outline=one_tensor if signature.returns == "Tensor" else "_outline(_results)",
-    )
-    names = {
-        "_definition": definition,
-        "_plans": definition.plans,
-        "_overload": registered,
-        "_call_with_care": _call_with_care,
-        "_call_for_autograd": registration.call_for_autograd,
-        "_outline": outline,
-        "_type": type,
-        "_is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
-        "_is_grad_enabled": torch.is_grad_enabled,
-        "_dispatch_modes": _torch.dispatch_modes,
-        "_function_modes": _torch.function_modes,
-        "_transforms_active": _torch.transforms_active,
-        "_is_tracing": _torch.is_tracing,
-        "_any_autocast": _torch.any_autocast,
-        "_in_forward_ad": _torch.in_forward_ad,
-        "_is_profiling": _torch.is_profiling,
-    }
-    return signature.method(source, names)
-
-
-def _call_with_care(definition: Definition, registered: Any, *arguments: Any) -> Any:
-    """A call that is new, or that something may want to see."""
-    if _torch.is_observed() or _torch.is_profiling() or not are_plain(arguments):
-        return registered(*arguments)
-    return registration.call_eagerly(definition, *arguments)

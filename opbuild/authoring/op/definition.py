@@ -82,20 +82,27 @@ class Definition:
         self.revision = ""
         """Changes with the two above. A compiled caller is guarded on it."""
         self.plans: dict[Hashable, Plan] = {}
+        self.shortcuts: dict[Hashable, tuple[Any, ...]] = {}
         self._families: dict[Hashable, Family] = {}
         self.casts: dict[Hashable, Any] = {}
-        self.key_source = key_source(signature.parameters, strided)
-        self._key = self._function_of(self.key_source)
+        self._key = self._function_of(key_source(signature.parameters, strided))
         self.written_and_read = self._function_of(tensors_source(signature.parameters))
         self.without_tensors = self._function_of(template_source(signature.parameters))
+        passed = [
+            name if index < signature.positional else f"{name}={name}"
+            for index, name in enumerate(signature.names)
+        ]
+        self.by_position = self._function_of(f"_function({', '.join(passed)})", "_function")
         self._warned = False
 
-    def _function_of(self, expression: str) -> Any:
-        return eval(f"lambda {', '.join(self.signature.names)}: ({expression})", dict(NAMES))
+    def _function_of(self, expression: str, *leading: str) -> Any:
+        parameters = ", ".join([*leading, *self.signature.names])
+        return eval(f"lambda {parameters}: ({expression})", dict(NAMES))
 
     def revise(self) -> None:
         self.revision += "+"
         self.plans.clear()
+        self.shortcuts.clear()
         self._families.clear()
 
     def key(self, arguments: Arguments) -> Hashable | None:
@@ -141,10 +148,7 @@ class Definition:
         return self.follow(self.plan(arguments), *arguments)
 
     def follow(self, plan: Plan, *arguments: Any) -> Any:
-        results = plan.launch(*arguments)
-        if judge.outline(results) == plan.outline:
-            return results
-        return self.verified(plan, results, arguments)
+        return self.checked(plan, plan.launch(*arguments), arguments)
 
     def plan(self, arguments: Arguments) -> Plan:
         key = self.key(arguments)
@@ -154,8 +158,10 @@ class Definition:
             remember(self.plans, key, plan)
         return plan
 
-    def verified(self, plan: Plan, results: Any, arguments: Arguments) -> Any:
+    def checked(self, plan: Plan, results: Any, arguments: Arguments) -> Any:
         """The results, if they are what the reference would give. Else it raises."""
+        if judge.outline(results) == plan.outline:
+            return results
         if plan.has_kernel and plan.rehearsal is not None:
             any_size = plan.rehearsal.reads_values and plan.outline is not NotImplemented
             if fault := judge.difference(results, plan.rehearsal.results, any_size):

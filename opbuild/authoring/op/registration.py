@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +10,8 @@ from torch.library import Library
 
 from opbuild import _torch
 from opbuild.authoring.op import autocast, gradients, overlap
-from opbuild.authoring.op.arguments import Arguments, tensors_in
-from opbuild.authoring.op.definition import Definition, Plan
+from opbuild.authoring.op.arguments import tensors_in
+from opbuild.authoring.op.definition import Definition
 from opbuild.errors import InputError
 
 _AUTOCAST_DEVICES = ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1")
@@ -102,26 +101,6 @@ def register(definition: Definition) -> Any:
         _torch.destroy_library(registered.pop(definition.name).library)
     registered[definition.name] = Registration(definition)
     return registered[definition.name].overload
-
-
-def call_eagerly(definition: Definition, *arguments: Any) -> Any:
-    """What the dispatcher would do for plain tensors that nothing watches."""
-    if _torch.any_autocast():
-        return autocast.call(definition, functools.partial(call_eagerly, definition), arguments)
-    plan = definition.plan(arguments)
-    if not plan.requires_grad or not torch.is_grad_enabled():
-        return definition.follow(plan, *arguments)
-    return call_for_autograd(definition, plan, arguments)
-
-
-def call_for_autograd(definition: Definition, plan: Plan, arguments: Arguments) -> Any:
-    backward = None
-    if definition.backwards:
-        backward = gradients.backward_for(definition, plan.device, plan.has_kernel)
-    if definition.written or not (plan.has_kernel or backward):
-        return definition.reference(*arguments)
-    run = functools.partial(definition.follow, plan)
-    return gradients.differentiable(definition, backward, run, arguments)
 
 
 def _body(definition: Definition, *arguments: Any) -> Any:

@@ -18,7 +18,7 @@ from opbuild.authoring.op.arguments import Arguments, mapped
 from opbuild.authoring.op.rehearsal import Rehearsal, isolated, quietly, watched
 from opbuild.ops.signature import Signature
 
-# A symbolic rehearsal costs about as much as this many plain ones.
+# A symbolic rehearsal costs as much as many plain ones, so it waits for this many sizes.
 _PATIENCE = 6
 # A body that ties itself to each size would otherwise pay that for every one.
 _MAX_ATTEMPTS = 4

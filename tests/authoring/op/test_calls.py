@@ -171,6 +171,30 @@ def test_a_result_unlike_the_references_is_an_error(run, spoil, said):
             run(op)(x, x)
 
 
+def test_a_call_that_differs_from_an_earlier_one_in_any_way_is_not_taken_for_it():
+    def square(x: Tensor, y: Tensor) -> Tensor:
+        return x @ y
+
+    op, x, y = make(square), torch.randn(2, 2), torch.randn(2, 2)
+    for other in (torch._neg_view(y), y.T, y[:, :1], y.clone().requires_grad_()):
+        op(x, y), op(x, y)
+        out = op(x, other)
+        assert_close(out, x @ other)
+        given = op.calls.pop()[1]
+        assert given.is_contiguous() and not given.is_neg()
+        assert out.requires_grad == other.requires_grad
+    with torch.autocast("cpu"):
+        assert op(x, y).dtype == torch.bfloat16
+    assert op(x, y).dtype == torch.float32
+    with pytest.raises(RuntimeError, match="dtype"):
+        op(x, y.double())
+    op.calls.clear()
+    for other in (y[:1], y.to("meta"), y.to_sparse()):
+        with pytest.raises(RuntimeError):
+            op(x, other)
+    assert not op.calls
+
+
 def test_every_call_is_checked():
     results = iter([torch.ones(2), torch.ones(2), torch.ones(3)])
     op, x = make(product, lambda x, y: next(results)), torch.ones(2)
