@@ -13,11 +13,11 @@ import math
 import os
 import statistics
 import tempfile
-import time
 
 import torch
 import torch.distributed as dist
 from deepcompile_models import SMALL, batches, fsdp2, llama, step
+from timing import stopwatch, take_turns
 from torch.distributed.device_mesh import init_device_mesh
 
 import opbuild
@@ -40,7 +40,7 @@ def contenders(ranks):
     mesh = init_device_mesh("cpu", (ranks,))
     default = fsdp2(llama(**SMALL), mesh=mesh)
     tuned = fsdp2(llama(**SMALL), mesh=mesh, reshard_after_forward=False)
-    ours, plain_loop = (deepcompile.shard(llama(**SMALL)) for _ in range(2))
+    ours, plain_loop = (deepcompile.fully_shard(llama(**SMALL), mesh=mesh) for _ in range(2))
     return {
         BASELINE: (default, contextlib.nullcontext),
         "FSDP2, no reshard, no sync": (tuned, functools.partial(fsdp2_no_sync, tuned)),
@@ -67,21 +67,23 @@ def bytes_moved(model, run):
     )
 
 
+def on_all_ranks(run):
+    dist.barrier()
+    return stopwatch(lambda: (run(), dist.barrier()))
+
+
 def compare(models, data, repeats):
     runs = {
         name: functools.partial(step, model, optimizer, data, no_sync)
         for name, (model, no_sync, optimizer) in models.items()
     }
-    losses = {name: run().item() for name, run in runs.items()}  # compiles
+    for run in runs.values():
+        run()  # compiles
+        run()  # follows the plan
     moved = {name: bytes_moved(models[name][0], run) for name, run in runs.items()}
-    seconds = {name: [] for name in runs}
-    for _ in range(repeats):
-        for name, run in runs.items():
-            dist.barrier()
-            started = time.perf_counter()
-            losses[name] = run().item()
-            dist.barrier()
-            seconds[name].append(time.perf_counter() - started)
+    times = take_turns(list(runs.values()), repeats, watch=on_all_ranks)
+    seconds = dict(zip(runs, times, strict=True))
+    losses = {name: run().item() for name, run in runs.items()}
     medians = {name: statistics.median(values) for name, values in seconds.items()}
     title = f"{len(data)} micro-batches of {data[0].numel()} tokens"
     lines = [f"{title:32}  s a step  (min-max)  speed  gathered MB  reduced MB   last loss"]

@@ -1,9 +1,9 @@
 """Measured peak memory against the budget and the plan's estimate, on one GPU.
 
-The process plays rank 0 of 8 in torch's fake process group. It allocates what that rank would,
-but exchanges nothing, so neither its losses nor its times mean anything.
+It is the one rank of an NCCL group. torch's fake process group could play one of many, but it
+holds no buffers, so its peaks are too low.
 
-    python benchmarks/deepcompile_memory.py [--budgets 4GiB 6GiB 10GiB]
+    python benchmarks/deepcompile_memory.py [--budgets 13GiB 20GiB 32GiB]
 """
 
 import argparse
@@ -12,7 +12,6 @@ import gc
 import torch
 import torch.distributed as dist
 from deepcompile_models import LARGE, batches, llama, step
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from opbuild import deepcompile
 
@@ -20,12 +19,14 @@ GIB = 2**30
 
 
 def measure(budget, data, backend="inductor"):
-    """Returns the plan, and the peaks of allocated and reserved memory from shard() on."""
+    """Returns the plan, and the peaks of allocated and reserved memory from sharding on."""
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     model = llama(**LARGE, device="meta")
-    deepcompile.shard(model, backend=backend, memory_budget=budget, compute_dtype=torch.bfloat16)
+    deepcompile.fully_shard(
+        model, backend=backend, memory_budget=budget, compute_dtype=torch.bfloat16
+    )
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(3):
         step(model, optimizer, data, model.no_sync)
@@ -46,11 +47,10 @@ def describe(plan, allocated, reserved):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--budgets", nargs="+", default=["4GiB", "6GiB", "10GiB"])
+    parser.add_argument("--budgets", nargs="+", default=["13GiB", "20GiB", "32GiB"])
     parser.add_argument("--backend", default="inductor")
-    parser.add_argument("--world", type=int, default=8)
     options = parser.parse_args()
-    dist.init_process_group("fake", rank=0, world_size=options.world, store=FakeStore())
+    dist.init_process_group("nccl", rank=0, world_size=1, store=dist.HashStore())
     data = batches(2, 2, 2048, LARGE["vocab"], "cuda")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; sizes in GiB")
     columns = "budget estimate measured ratio reserved act.out state.out kept deferred"

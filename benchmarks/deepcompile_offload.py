@@ -9,15 +9,14 @@ cores. The allocator is capped for both.
 import argparse
 import gc
 import os
-import statistics
-import time
 
 os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
 
 import torch
 import torch.distributed as dist
-from deepcompile_models import LARGE, batches, fsdp2, llama, step
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+from deepcompile_models import BF16, LARGE, batches, fsdp2, llama, step
+from timing import median_seconds
+from torch.distributed.fsdp import CPUOffloadPolicy
 
 from opbuild import deepcompile
 
@@ -26,13 +25,12 @@ GIB = 2**30
 
 def ours(cap):
     model = llama(**LARGE, device="cuda")
-    return deepcompile.shard(model, memory_budget=cap, compute_dtype=torch.bfloat16)
+    return deepcompile.fully_shard(model, memory_budget=cap, compute_dtype=torch.bfloat16)
 
 
 def peer(cap):
-    precision = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     model = llama(**LARGE, device="cuda")
-    return fsdp2(model, mp_policy=precision, offload_policy=CPUOffloadPolicy())
+    return fsdp2(model, mp_policy=BF16, offload_policy=CPUOffloadPolicy())
 
 
 WAYS = {"DeepCompile": ours, "FSDP2, CPUOffloadPolicy": peer}
@@ -62,14 +60,7 @@ def prepare(way, cap, micro_batches):
 
 
 def measure(run, repeats):
-    seconds = []
-    for _ in range(repeats):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        loss = run()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds), torch.cuda.max_memory_allocated(), loss
+    return median_seconds(run, repeats), torch.cuda.max_memory_allocated(), run()
 
 
 def main():

@@ -101,9 +101,12 @@ class Handle:
         """Once in this pass, prefetch these when the bucket that starts with `trigger` is due."""
         _dc.prefetch_after(trigger, list(shards))
 
-    def set_offload(self, count: int, model: int | None = None) -> None:
-        """In this thread, move only the tensors whose index is below `count`; bill `model`."""
-        _dc.set_offload(model, count)
+    def set_offload(self, count: int, model: int | None = None, first: int = 0) -> None:
+        """In this thread, move only the tensors whose index is below `count`; bill `model`.
+
+        The next graph's indices start at `first`. Tensors of the graphs before it move now.
+        """
+        _dc.set_offload(model, count, first)
 
     def start_forward(self, model: int | None = None) -> bool:
         """Tell whether a kept weight is stale here. If on any rank, all must `drop_weights`."""

@@ -113,10 +113,12 @@ struct Parcel {
   }
 };
 
-// Of the running graph's activations, those whose index is below `count` leave the device.
+// Of a pass's activations, the first `count` leave the device. The running graph's start at
+// `first`.
 struct OffloadSetting {
-  int64_t count = std::numeric_limits<int64_t>::max();
+  int64_t count = std::numeric_limits<int64_t>::max(), first = 0;
   std::shared_ptr<Counters> counters = std::make_shared<Counters>();
+  std::shared_ptr<Staying> staying = std::make_shared<Staying>();
 };
 inline thread_local OffloadSetting offload_setting;
 
@@ -145,18 +147,37 @@ inline std::shared_ptr<Parcel> parcel_of(const Tensor& ticket) {
 
 inline Tensor flat(const Tensor& dense) { return dense.as_strided({dense.numel()}, {1}); }
 
+inline void start_offload(Parcel& parcel) {
+  Tensor& tensor = parcel.on_device;
+  if (!tensor.is_non_overlapping_and_dense()) tensor = tensor.contiguous();
+  parcel.strides = tensor.strides().vec();
+  parcel.on_host = host_buffer(tensor);
+  parcel.transfer.start(parcel.on_host, flat(tensor), Transfer::kToHost);
+  parcel.counters = offload_setting.counters;
+  parcel.counters->offloaded_bytes += tensor.nbytes();
+}
+
+// A pass of several graphs may find only in a later one that the earlier ones must make room.
+inline void offload_earlier() {
+  at::NoGradGuard no_grad;
+  Staying& staying = *offload_setting.staying;
+  if (offload_setting.first == 0) staying.clear();
+  while (!staying.empty() && staying.begin()->first < offload_setting.count) {
+    if (auto parcel = staying.extract(staying.begin()).mapped().lock()) {
+      start_offload(*parcel);
+      parcel->transfer.finish();
+      parcel->on_device.reset();
+    }
+  }
+}
+
 inline Tensor offload_tensor(const Tensor& tensor, int64_t index, const std::optional<Tensor>&) {
   at::NoGradGuard no_grad;
   auto parcel = std::make_shared<Parcel>();
   parcel->on_device = tensor.detach();
-  if (index < offload_setting.count) {
-    if (!tensor.is_non_overlapping_and_dense()) parcel->on_device = tensor.contiguous();
-    parcel->strides = parcel->on_device.strides().vec();
-    parcel->on_host = host_buffer(tensor);
-    parcel->transfer.start(parcel->on_host, flat(parcel->on_device), Transfer::kToHost);
-    parcel->counters = offload_setting.counters;
-    parcel->counters->offloaded_bytes += tensor.nbytes();
-  }
+  const int64_t position = offload_setting.first + index;
+  if (position < offload_setting.count) start_offload(*parcel);
+  else (*offload_setting.staying)[position] = parcel;
   return make_ticket(std::move(parcel), tensor);
 }
 

@@ -34,6 +34,10 @@ struct Counters {
 };
 
 struct Model;
+struct Parcel;
+
+// The activations of a forward pass that are still on the device, by their position in it.
+using Staying = std::map<int64_t, std::weak_ptr<Parcel>>;
 
 struct Param {
   Model* model;
@@ -78,6 +82,7 @@ struct Model {
   Param* trigger = nullptr;          // once its gather is due, that of `upcoming` starts
   std::vector<Param*> upcoming;
   std::shared_ptr<Counters> counters = std::make_shared<Counters>();
+  std::shared_ptr<Staying> staying = std::make_shared<Staying>();
 };
 
 // Guards every table. It is held across a fork, or a data loader's worker could inherit it locked.

@@ -114,8 +114,12 @@ void set_flag(at::TensorList shards, bool value) {
 
 void set_prefetch(int64_t id, bool enabled) { registry().model(id).prefetch = enabled; }
 
-void set_offload(Which id, int64_t count) {
-  offload_setting = {count, id ? registry().model(*id).counters : std::make_shared<Counters>()};
+void set_offload(Which id, int64_t count, int64_t first) {
+  offload_setting = {count, first};
+  if (!id) return;
+  offload_setting.counters = registry().model(*id).counters;
+  offload_setting.staying = registry().model(*id).staying;
+  offload_earlier();
 }
 
 void drop_weights(Which id) {

@@ -39,6 +39,8 @@ class OptimizerStates:
         self._params, self._allocate, self._replan = params, allocate, replan
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._seen: dict[int, int] = {}
+        self._counted: dict[int, object] = {}
+        self._offloaded_bytes = 0
         self.resident_bytes = 0
         self.moved_bytes = 0
 
@@ -76,9 +78,26 @@ class OptimizerStates:
                 self.resident_bytes -= local(value).nbytes
                 self.moved_bytes += local(value).nbytes
 
+    def _mark(self, optimizer: Optimizer) -> object:
+        """Changes when the optimizer's state is loaded or extended, or any is moved."""
+        return id(optimizer.state), len(optimizer.state), self.moved_bytes
+
+    def may_be_offloaded(self, optimizer: Optimizer) -> bool:
+        counted = self._counted.get(id(optimizer)) == self._mark(optimizer)
+        return bool(self._offloaded_bytes if counted else optimizer.state)
+
     def observe(self, optimizer: Optimizer, stepped: list[int]) -> None:
         """Count the state as an optimizer has left it, and plan again if it is not as expected."""
+        unchanged = self._counted.get(id(optimizer)) == self._mark(optimizer)
+        if (
+            stepped
+            and unchanged
+            and optimizer in self._optimizers
+            and self._seen.keys() >= {*stepped}
+        ):
+            return
         self._optimizers.add(optimizer)
+        self._counted[id(optimizer)] = self._mark(optimizer)
         before, self.resident_bytes = dict(self._seen), 0
         known = {*stepped, *before}
         for index in range(len(self._params)):
@@ -88,5 +107,6 @@ class OptimizerStates:
             )
             if values or index in known:
                 self._seen[index] = sum(local(value).nbytes for value in values)
+        self._offloaded_bytes = sum(self._seen.values()) - self.resident_bytes
         if self._seen != before:
             self._replan()

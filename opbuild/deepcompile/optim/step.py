@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -172,13 +172,12 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         engine.states.observe(optimizer, stepped)
 
 
-def _needs_no_chunks(optimizer: Optimizer, engines: Mapping[Engine, list[int]]) -> bool:
+def _needs_no_chunks(optimizer: Optimizer, engines: Collection[Engine]) -> bool:
     """A fused step has no temporaries, so only offloaded state would call for chunks."""
     fused = all(group.get("fused") for group in optimizer.param_groups)
     return (fused or not engines) and not any(
-        engine.choice.offloaded_states
-        or any(is_offloaded(state[key]) for _, state, key in engine.states.entries(ours, optimizer))
-        for engine, ours in engines.items()
+        engine.choice.offloaded_states or engine.states.may_be_offloaded(optimizer)
+        for engine in engines
     )
 
 

@@ -63,9 +63,8 @@ def least_budget(work: Workload) -> int:
     return _needs(replace(work, accumulates=True), bottom(work))
 
 
-def highest_fitting(work: Workload, budget: int, low: int) -> int:
-    """The best level within the budget, or `low` if none above it fits."""
-    high = top(len(work.params))
+def highest_fitting(work: Workload, budget: int, low: int, high: int) -> int:
+    """The best level up to `high` that is within the budget, or `low` if none above it is."""
     if _needs(work, high) <= budget:
         return high
     above = range(low + 1, high)

@@ -11,6 +11,7 @@ from opbuild.deepcompile.runtime import logger
 from opbuild.units import format_bytes
 
 _GRAIN = 8 << 20
+_RECORDS = 8
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Planner:
     """Plans for the largest micro-batch so far, so that the plan settles and stays put.
 
     A model that compiles to several graphs shows what it needs only at the end of its forward
-    pass. Until then, a pass that differs from the one on record runs at the most frugal level.
+    pass. Until then, a pass that differs from the one on record is planned graph by graph.
     """
 
     def __init__(self, work: Workload, budget: int, strict: bool) -> None:
@@ -38,6 +39,7 @@ class Planner:
         self._training = self._exploring = self._warned = False
         self._saved: tuple[Workload, Choice, int] | None = None
         self._recomputed: dict[tuple[int, ...], Run] = {}
+        self._records: list[tuple[Workload, int]] = []
         self._evaluated: list[tuple[Run, int]] = []
 
     def start(self, training: bool) -> None:
@@ -45,21 +47,30 @@ class Planner:
         self._training, self._exploring = training, False
         self.proposal = Proposal(self._settled)
 
-    def to_offload(self) -> int:
-        """How many of its activations the graph that was entered last sends to the host."""
-        total = ladder.activations_offloaded_at(self.proposal.level, len(self.work.params))
-        return min(
-            total - sum(len(run.offloadable) for run in self._runs[:-1]),
-            len(self._runs[-1].offloadable),
+    def to_offload(self) -> tuple[int, int]:
+        """How many of this pass's activations belong on the host, and how many were made before."""
+        if not (self.strict and self._training and self._runs):
+            return 0, 0
+        runs = (
+            self._runs
+            if self._exploring or self.proposal.least
+            else self.work.runs[: len(self._runs)]
         )
+        before = sum(len(run.offloadable) for run in runs[:-1])
+        total = ladder.activations_offloaded_at(self.proposal.level, len(self.work.params))
+        return min(total, before + len(runs[-1].offloadable)), before
 
     def enter(self, run: Run) -> None:
-        position = len(self._runs)
         self._runs.append(run)
+        position = len(self._runs) - 1
         if not self._training:
             self.proposal = self._evaluate(run)
+        elif self._exploring:
+            self._explore()
         elif position < len(self.work.runs) and self.work.runs[position].covers(run):
-            self._runs[-1] = self.work.runs[position]
+            return
+        elif self._recall():
+            self.proposal = Proposal(self._settled)
         elif self._is_whole_pass(run):
             self._record(self._as_run())
         else:
@@ -152,9 +163,24 @@ class Planner:
         trains = any(self.work.params[index].staged for index in run.params)
         return trains and not run.again and run.footprint.forward_rows == len(run.footprint.rows)
 
+    def _recall(self) -> bool:
+        """Go back to an earlier record that covers this pass, as when batches alternate."""
+        for work, level in self._records:
+            if len(self._runs) <= len(work.runs) and all(map(Run.covers, work.runs, self._runs)):
+                today = replace(self.work, runs=work.runs)
+                self._settle(today, level if today == work else self._solve(today).level)
+                return True
+        return False
+
     def _explore(self) -> None:
-        self._exploring = True
-        self.proposal = Proposal(ladder.FRUGAL if self.strict else 0)
+        """Make room for the graphs so far, and spend none on speed."""
+        self._exploring, work = True, self._as_run()
+        level = min(0, self.proposal.level) if len(self._runs) > 1 else 0
+        if self.strict and work.eager:
+            level = ladder.FRUGAL  # what eager code saves is known only afterwards
+        elif self.strict:
+            level = ladder.highest_fitting(work, self.budget, ladder.bottom(work), level)
+        self.proposal = Proposal(level)
 
     def _as_run(self) -> Workload:
         return replace(self.work, runs=tuple(self._runs), eager=self.work.eager | self._eager)
@@ -163,7 +189,13 @@ class Planner:
         self._exploring = False
         self.proposal = self._solve(work)
         if not self.proposal.least:
-            self.work, self.known, self._settled = work, True, self.proposal.level
+            self._settle(work, self.proposal.level)
+
+    def _settle(self, work: Workload, level: int) -> None:
+        if self.known:
+            others = [record for record in self._records if record[0].runs is not work.runs]
+            self._records = [(self.work, self._settled), *others][:_RECORDS]
+        self.work, self.known, self._settled = work, True, level
 
     def _evaluate(self, run: Run) -> Proposal:
         """Without autograd nothing is saved, so each graph can be planned alone."""
@@ -194,7 +226,9 @@ class Planner:
         low = ladder.bottom(work) if self.strict else 0
         if self.strict and (least := ladder.least_budget(work)) > self.budget:
             return Proposal(low, least)
-        return Proposal(ladder.highest_fitting(work, self.budget, low))
+        return Proposal(
+            ladder.highest_fitting(work, self.budget, low, ladder.top(len(work.params)))
+        )
 
 
 def _rounded(other: int) -> int:

@@ -46,6 +46,8 @@ _INDUCTOR = {
     # Either would capture or fold weights that are gathered anew on each call.
     "triton.cudagraphs": False,
     "freezing": False,
+    # It would compile each element-wise kernel twice, and time both on memory outside the plan.
+    "triton.autotune_pointwise": False,
 }
 _AUTOGRAD = {
     # A hit would skip the partitioner, where footprints come from. Inductor's cache still works.

@@ -169,6 +169,7 @@ class Engine:
         self.handle.end_forward(self.id)
         self.planner.finish(self._unaccounted, self.choice)
         self.agree("the end of the forward pass")
+        self._offload()
         self._outputs_are_held = calls.watch_outputs(result)
         return result
 
@@ -199,8 +200,14 @@ class Engine:
             self.planner.recompute(run)
         if order := footprint.orders[0]:
             self._agree_on_graph("forward", order, params)
-        count = self.planner.to_offload() if self._in_forward and self.planner.strict else 0
-        self.handle.set_offload(count, self.id)
+        if self._in_forward:
+            self._offload()
+        else:
+            self.handle.set_offload(0, self.id)
+
+    def _offload(self) -> None:
+        count, first = self.planner.to_offload()
+        self.handle.set_offload(count, self.id, first)
 
     def whole(self, param: Param) -> Tensor:
         """A parameter's values in its own dtype, whatever is kept. It is a collective."""

@@ -7,11 +7,12 @@ import gc
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from opbuild import deepcompile as dc
 from opbuild.errors import InputError
 from tests.deepcompile.models import Net, adam, least_budget, seeded, tightest_pair, tokens
-from tests.deepcompile.ranks import Ranks
+from tests.deepcompile.ranks import Ranks, on_ranks
 from tests.deepcompile.watching import peak_bytes
 
 net = functools.partial(seeded, Net)
@@ -28,14 +29,14 @@ def train(model, batch, micro_batches):
         optimizer.zero_grad()
 
 
-def _measure_as_one_of_four(_, backend, factors):
+def _measure_as_one_of_four(_, backend, factors, depth):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
 
     def build():
         with torch.device("meta"):
-            return Net(width=128, depth=3)
+            return Net(width=128, depth=depth)
 
     batch, results = tokens(0, length=96), []
     least = least_budget(build, batch, backend=backend)
@@ -53,11 +54,13 @@ def _measure_as_one_of_four(_, backend, factors):
     return results
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
-def test_the_peak_is_under_the_budget_and_near_the_estimate(tmp_path, backend):
+@pytest.mark.parametrize(("backend", "depth"), [("eager", 3), ("inductor", 3), ("eager", 6)])
+def test_the_peak_is_under_the_budget_and_near_the_estimate(tmp_path, backend, depth):
     factors = [(1, 2), (1.5, 2), (2.2, 1), (2.6, 2), (9, 2)]
     with Ranks(tmp_path, 1, backend=None) as ranks:
-        (results,) = ranks.run(_measure_as_one_of_four, backend=backend, factors=factors)
+        (results,) = ranks.run(
+            _measure_as_one_of_four, backend=backend, factors=factors, depth=depth
+        )
     for measured, plan in results:
         assert measured <= plan.budget, plan
         assert measured == pytest.approx(plan.peak, rel=0.1), plan
@@ -65,6 +68,21 @@ def test_the_peak_is_under_the_budget_and_near_the_estimate(tmp_path, backend):
     assert frugal.offloaded_activations and frugal.offloaded_states and not frugal.kept
     assert lavish.kept and lavish.deferred and not lavish.offloaded_states
     assert tightest < loosest / 2
+
+
+@on_ranks(1, 2)
+def test_a_released_weight_does_not_live_on_for_its_buckets_sake(group):
+    def build():
+        layers = nn.Embedding(4096, 64), nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)
+        return nn.Sequential(*layers).requires_grad_(False)
+
+    batch = tokens(0, length=512)
+    with torch.no_grad():
+        budget = least_budget(build, batch, group)
+        model = dc.shard(build(), group=group, backend="eager", memory_budget=budget)
+        model(batch)
+        shards = sum(param.nbytes for param in model.parameters())
+        assert shards + peak_bytes(lambda: model(batch)) <= budget
 
 
 def test_a_budget_that_cannot_be_met_fails_before_training_and_states_the_least(device):

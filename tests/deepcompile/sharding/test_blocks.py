@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from opbuild import deepcompile as dc
+from opbuild.deepcompile.planning import ladder
 from tests.deepcompile.models import (
     Net,
     assert_same_gradients,
@@ -73,6 +74,26 @@ def test_one_plan_spans_the_blocks(group):
     backward_both(roomy, plain, group)
     backward_both(roomy, plain, group)
     assert elements(collectives(lambda: roomy(tokens(0)).backward()), "gather") == 0
+
+
+def test_the_first_pass_offloads_no_more_than_the_plan_does(device):
+    sharded, plain = tightest_pair(deep(), batch=tokens(0, 64))
+    engine = sharded._deepcompile_engine
+    saved = engine.handle.counters(engine.id).offloaded_bytes
+    engine.planner.budget += saved // 2
+    backward_both(sharded, plain, None, lambda seed: tokens(seed, 64))
+    assert_same_gradients(sharded, plain, None)
+    planned = sum(dc.get_plan(sharded).offloaded_activations.values())
+    assert 0 < engine.handle.counters(engine.id).offloaded_bytes - saved == planned < saved
+
+
+def test_batches_of_two_kinds_in_turn_are_planned_once_each(device, monkeypatch):
+    sharded, plain = pair(deep())
+    for turn in range(5):
+        backward_both(sharded, plain, None, lambda s, t=turn: tokens(s, batch=1 + t % 2))
+        if turn == 2:
+            monkeypatch.delattr(ladder, "highest_fitting")
+    assert_same_gradients(sharded, plain, None)
 
 
 @pytest.mark.parametrize("recompute", ["reentrant", "plain"])
