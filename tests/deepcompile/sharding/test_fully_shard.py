@@ -254,16 +254,17 @@ def test_experts_with_muon_on_a_two_by_two_mesh_match_one_process(ranks, tmp_pat
         assert four.run(_train_experts_on_two_by_two) == [True] * 4
 
 
-def _train_over_nccl(_, tight):
+def _train_over_nccl(_, tight, backend):
     mesh = init_device_mesh("cuda", (1, 1))
-    sharded, plain = (tightest_pair if tight else pair)(net(depth=4), mesh=mesh)
+    sharded, plain = (tightest_pair if tight else pair)(net(depth=4), None, backend, mesh=mesh)
     train_both(sharded, plain, None, functools.partial(torch.optim.AdamW, eps=1e-3, fused=True))
     assert_same_weights(sharded, plain)
     return bool(dc.get_plan(sharded).moved.optimizer_bytes)
 
 
 @pytest.mark.gpu
-def test_dtensors_train_over_nccl_with_and_without_offloading(tmp_path):
+@pytest.mark.parametrize(("tight", "backend"), [(False, "eager"), (True, "inductor")])
+def test_dtensors_train_over_nccl_with_and_without_offloading(tmp_path, tight, backend):
     dc.get_deepcompile_handle()
     with Ranks(tmp_path, 1, backend="nccl") as alone:
-        assert [alone.run(_train_over_nccl, tight=tight) for tight in (0, 1)] == [[False], [True]]
+        assert alone.run(_train_over_nccl, tight=tight, backend=backend) == [tight]
