@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import sys
 import traceback
 import warnings
 import weakref
@@ -22,6 +23,8 @@ from opbuild.cuda import driver
 from opbuild.errors import AcceleratorError
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+# Ends of the names of torch's builtins that spoil a capture, yet escape its debug mode for syncs.
+_SPOILERS = ("synchronize", "synchronizeDevice", "query", "emptyCache", "memoryStats")
 
 _idle_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 
@@ -107,25 +110,36 @@ def _idle_stream(index: int) -> Iterator[torch.cuda.Stream]:
         _idle_streams[index].append(stream)
 
 
+def _refuse_spoilers(frame: object, event: str, function: Any) -> None:
+    if event == "c_call" and function.__name__.endswith(_SPOILERS):
+        raise AcceleratorError(f"{function.__name__}() cannot be captured.")
+
+
 @contextlib.contextmanager
 def _without_pools(stream: torch.cuda.Stream) -> Iterator[None]:
     """Fork the capture to `stream`, and keep it valid until its tensors have been freed.
 
     torch ends the process when a free fails, as it does once the capture is invalid or over. So
-    a read by the host has to raise before CUDA sees it, and the error must hold no tensor.
+    a wait for the device has to raise before CUDA sees it, and the error must hold no tensor.
     """
     origin, mode = torch.cuda.current_stream(), torch.cuda.get_sync_debug_mode()
     stream.wait_stream(origin)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*prototype feature")
         torch.cuda.set_sync_debug_mode("error")
+    profiler = sys.getprofile()
     try:
+        # One written in C, such as cProfile, could not be put back.
+        if profiler is None:
+            sys.setprofile(_refuse_spoilers)
         with torch.cuda.stream(stream):
             yield
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         raise
     finally:
+        if profiler is None:
+            sys.setprofile(None)
         torch.cuda.set_sync_debug_mode(mode)
         origin.wait_stream(stream)
 

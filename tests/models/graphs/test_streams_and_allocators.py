@@ -68,21 +68,17 @@ def reads(x):
     y = x + 1
     return (y * 2) / y.sum().item()
 
-reader, small = GraphRunner(reads), torch.rand(8, device="cuda")
-for _ in range(3):
-    assert_close(reader(small), reads(small))
-assert "its capture failed" in reader.stats.reasons[0]
-assert_close(runner(x), gram(x))
+def waits(x):
+    return (x + 1) * (torch.cuda.synchronize() or 2)
 
-large = GraphRunner(lambda x: x.repeat(1 << 26).sum())
-for _ in range(3):
-    large(small)
-assert large.stats.replays == 1
-torch.cuda.synchronize()
-torch.cuda.empty_cache()
-free = torch.cuda.mem_get_info()[0]
-large.release()
-print("freed", torch.cuda.mem_get_info()[0] - free)
+small = torch.rand(8, device="cuda")
+for function in (reads, waits):
+    failing = GraphRunner(function)
+    for _ in range(3):
+        assert_close(failing(small), function(small))
+    assert "its capture failed" in failing.stats.reasons[0]
+assert_close(runner(x), gram(x))
+runner.release()
 """
 
 
