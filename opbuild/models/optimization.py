@@ -11,6 +11,7 @@ import torch
 from opbuild import _torch
 from opbuild.errors import InputError
 from opbuild.models.families import model_of
+from opbuild.models.fused import layout
 from opbuild.models.fused.fusion import fuse, fusion_of
 from opbuild.models.fused.ops import build_in_parallel
 from opbuild.models.graphs.model_runner import ModelRunner, OwnerCall
@@ -78,6 +79,8 @@ def optimization_report(x: object) -> Report:
                 continue
             replaced |= _under(name, fusion.replaced)
             left |= _under(name, fusion.left)
+            if any(map(layout.is_lent, model.modules())):
+                left[f"{name} (layout)"] = "a state dict or another tensor shares its weights"
             if _torch.is_observed():
                 left[name] = "a mode, tracer or global hook watches it, or this torch cannot say"
             for label, module in _graphed_modules(name, model):

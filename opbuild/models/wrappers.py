@@ -14,7 +14,7 @@ import torch
 from opbuild import _torch
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.models.fused.forward import row_major
-from opbuild.models.fused.fusion import reorder
+from opbuild.models.fused.layout import reorder
 from opbuild.models.graphs.model_runner import ModelRunner
 from opbuild.models.graphs.runner import GraphStats
 

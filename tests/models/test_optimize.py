@@ -240,6 +240,23 @@ def test_torch_compile_may_come_before_or_after(graph_device):
         assert_close(after(ids)[0], stock(ids)[0], **CLOSE)
 
 
+@pytest.mark.parametrize("how", ["compile", "compile_repeated_blocks"])
+def test_compiling_in_place_needs_no_more_graphs_than_a_stock_model(device, how):
+    def run(unet):
+        torch.compiler.reset()
+        traced = []
+        getattr(unet, how)(fullgraph=True, backend=lambda graph, _: traced.append(graph) or graph)
+        with torch.no_grad():
+            return [unet(*unet_inputs(device)).sample for _ in range(3)], len(traced)
+
+    stock = pipelines.unet().to(device)
+    found, traced = run(ours := opbuild.optimize(copy.deepcopy(stock)))
+    expected, needed = run(stock)
+    assert_close(found, expected, rtol=1e-2, atol=1e-2)
+    assert traced <= needed
+    assert "compile" in str(opbuild.optimization_report(ours))
+
+
 def test_without_graphs_the_report_says_so():
     before = opbuild.get_accelerator()
     opbuild.set_accelerator("cpu")

@@ -23,7 +23,7 @@ def test_a_model_its_wrapper_and_its_runner_load_and_stay_fused(index):
     model, inputs = saved["model"], saved["inputs"]
     fused = [m for m in model.modules() if "forward" in vars(m)]
     assert len(fused) == len(opbuild.optimization_report(model).replaced) > 3
-    assert all(forward.runs(m, m.forward.fused) or m.forward.keeps_layout for m in fused)
+    assert all(forward.is_inlined(m, m.forward.name) for m in fused)
     try:
         opbuild.restore(copy.deepcopy(model))(*inputs)
     except AttributeError as error:

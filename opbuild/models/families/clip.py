@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,28 +10,41 @@ from torch import Tensor
 
 from opbuild.models.families.family import Block, Family, Model
 from opbuild.models.fused import layers
-from opbuild.models.fused.forward import is_stock, is_untouched
+from opbuild.models.fused.forward import inlines, is_inlined, is_untouched, wraps_stock
 from opbuild.models.fused.layers import Module
+from opbuild.models.fused.library_code import code_of
 from opbuild.models.fused.ops import are_plain, attend, build_in_parallel
 
 _CLIP = "transformers.models.clip.modeling_clip.CLIP"
+_SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
 # These two take the same masks and return no attention weights.
-_IMPLEMENTATIONS = ("sdpa", "opbuild")
+_IMPLEMENTATIONS = (_SDPA, "opbuild.models.transformers_attention._attend")
 # transformers hands a model's keyword arguments down to its attention, which ignores these.
 _IGNORED = {"output_hidden_states", "output_attentions", "return_dict", "use_cache"}
 
 _unpadded: ContextVar[bool] = ContextVar("unpadded", default=False)
 
 
+def _attends_plainly(module: Module) -> bool:
+    """Anyone may register another function under a name such as "sdpa"."""
+    functions = sys.modules[type(module).__module__].ALL_ATTENTION_FUNCTIONS
+    function = functions.get(module.config._attn_implementation)
+    home = getattr(function, "__globals__", {}).get("__name__")
+    return f"{home}.{getattr(function, '__name__', '')}" in _IMPLEMENTATIONS
+
+
+@wraps_stock
 def text_model(model: Module, *args: Any, **kwargs: Any) -> Any:
     build_in_parallel(model, next(model.parameters(), None))
-    token = _unpadded.set((args[1] if len(args) > 1 else kwargs.get("attention_mask")) is None)
+    padding = args[1] if len(args) > 1 else kwargs.get("attention_mask")
+    token = _unpadded.set(padding is None and code_of(type(model)).is_checked)
     try:
         return type(model).forward(model, *args, **kwargs)
     finally:
         _unpadded.reset(token)
 
 
+@wraps_stock
 def encoder(module: Module, *args: Any, **kwargs: Any) -> Any:
     """Drops a mask that only says "causal", which some versions build while a graph is captured."""
     if (
@@ -38,13 +52,14 @@ def encoder(module: Module, *args: Any, **kwargs: Any) -> Any:
         and kwargs.get("is_causal")
         and kwargs.get("attention_mask") is not None
         and getattr(module.config, "is_causal", True)
-        and module.config._attn_implementation in _IMPLEMENTATIONS
+        and _attends_plainly(module)
         and is_untouched(module)
     ):
         return type(module).forward(module, *args, **kwargs | {"attention_mask": None})
     return NotImplemented
 
 
+@inlines(_SDPA)
 def attention(
     block: Module, hidden_states: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> Any:
@@ -52,7 +67,7 @@ def attention(
     if (
         kwargs.keys() - _IGNORED
         or kwargs.get("output_attentions")
-        or block.config._attn_implementation not in _IMPLEMENTATIONS
+        or not _attends_plainly(block)
         or (block.training and block.dropout > 0)
         or not are_plain(hidden_states)
         or hidden_states.dim() != 3
@@ -65,12 +80,13 @@ def attention(
     return layers.linear(block.out_proj, out), None
 
 
+@inlines(f"{_CLIP}MLP.forward")
 def encoder_layer(layer: Module, hidden_states: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
     normed = layers.layer_norm(layer.layer_norm1, hidden_states)
     change, _ = layer.self_attn(hidden_states=normed, attention_mask=attention_mask, **kwargs)
     x, normed = layers.add_layer_norm(layer.layer_norm2, change, hidden_states)
     mlp = layer.mlp
-    if not is_stock(mlp, f"{_CLIP}MLP"):
+    if not is_inlined(mlp, f"{_CLIP}MLP"):
         return x + mlp(normed)
     return layers.linear(mlp.fc2, layers.activated_linear(mlp.fc1, mlp.activation_fn, normed), x)
 

@@ -5,14 +5,44 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from opbuild import _torch
+from opbuild.models.fused import layout
+from opbuild.models.fused.library_code import Code, code_of
+from opbuild.models.fused.trial import Trials, on_trial
+from opbuild.models.graphs.scan import RUNNER_SLOT
+
+# Where accelerate's and diffusers' hooks keep the forward that they wrap.
+_WRAPPED = "_old_forward"
+_repeated: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[nn.Module]] = (
+    weakref.WeakKeyDictionary()
+)
+row_major_results = ContextVar("row_major_results", default=False)
+"""Whether, for this call, every stand-in acts as one that `keeps_layout`."""
+_Fused = TypeVar("_Fused", bound=Callable[..., Any])
+
+
+def inlines(*paths: str) -> Callable[[_Fused], _Fused]:
+    """Name the library's functions that a fused forward copies, beyond those its class reaches."""
+
+    def mark(fused: _Fused) -> _Fused:
+        vars(fused)["inlined"] = paths
+        return fused
+
+    return mark
+
+
+def wraps_stock(fused: _Fused) -> _Fused:
+    """Mark a fused forward that calls the stock one, and so copies no code."""
+    vars(fused)["inlined"] = None
+    return fused
 
 
 def class_path(cls: type) -> str:
@@ -46,9 +76,18 @@ def is_untouched(module: nn.Module) -> bool:
     )
 
 
-def is_stock(module: nn.Module | None, name: str) -> bool:
-    """Whether fused code may do this module's work without calling it."""
+def is_inlined(module: nn.Module | None, name: str) -> bool:
+    """Whether a fused forward whose `inlines` names this class may do the module's work."""
     return module is not None and stock_name(type(module)) == name and is_untouched(module)
+
+
+def is_stock(module: Any, name: str) -> bool:
+    """Whether a kernel may do this layer's work without calling it."""
+    return is_inlined(module, name) and _is_checked(module, code_of(type(module)))
+
+
+def _is_checked(module: nn.Module, code: Code) -> bool:
+    return code.is_checked and module.__dict__.keys().isdisjoint(code.methods)
 
 
 def runs(module: nn.Module, fused: Callable[..., Any]) -> bool:
@@ -57,8 +96,10 @@ def runs(module: nn.Module, fused: Callable[..., Any]) -> bool:
     return (
         type(forward) is FusedForward
         and forward.fused is fused
-        and not forward.keeps_layout
-        and is_stock(module, forward.name)
+        and not (forward.keeps_layout or row_major_results.get())
+        and is_inlined(module, forward.name)
+        and not on_trial()
+        and _is_checked(module, code_of(type(module), getattr(fused, "inlined", ())))
     )
 
 
@@ -82,6 +123,17 @@ def _takes(fused: Callable[..., Any], count: int, *names: str) -> bool:
         return False
 
 
+def _leave_compiled_blocks(model: nn.Module, names: list[str]) -> None:
+    """torch.compile guards on the identity of a stand-in, so it would compile each block anew."""
+    if model not in _repeated:
+        _repeated[model] = weakref.WeakSet(m for m in model.modules() if type(m).__name__ in names)
+    for block in [each for each in _repeated[model] if vars(each).get(RUNNER_SLOT)]:
+        for module in block.modules():
+            if type(forward := vars(module).get("forward")) is FusedForward:
+                forward.remove("torch.compile has it")
+        _repeated[model].discard(block)
+
+
 class FusedForward:
     """Calls `fused(module, ...)`, or the class's `forward` when that returns NotImplemented.
 
@@ -90,6 +142,7 @@ class FusedForward:
     """
 
     head_size: int | None = None
+    _why_removed: str | None = None
 
     def __init__(
         self, module: nn.Module, fused: Callable[..., Any], name: str, keeps_layout: bool
@@ -100,6 +153,8 @@ class FusedForward:
         self.module = weakref.ref(module)
         self.fused: Callable[..., Any] | None = fused
         """None after an undo, for the sake of a hook that still holds this object."""
+        self.trials = Trials()
+        self._definer = type(module) if "forward" in vars(type(module)) else None
         self.keeps_layout = keeps_layout
         """Whether unknown code reads the result, and so must not meet a channels-last one."""
 
@@ -117,23 +172,60 @@ class FusedForward:
         """`torch.export` reads this from a model's `forward`."""
         return self.__wrapped__.__code__
 
+    def remove(self, reason: str | None = None) -> None:
+        """Give the module its own `forward` back, under a hook too."""
+        self.fused, self.keeps_layout, self._why_removed = None, False, reason
+        attributes = getattr(self.module(), "__dict__", {})
+        if attributes.get("forward") is self:
+            del attributes["forward"]
+        elif attributes.get(_WRAPPED) is self:
+            attributes[_WRAPPED] = self.__wrapped__
+
+    def why_stock(self) -> str | None:
+        """Say what has come about since `fuse` that has the stock code run."""
+        module, inlined = self.module(), getattr(self.fused, "inlined", ())
+        if module is None or self.fused is None or inlined is None:
+            return self._why_removed
+        code = code_of(type(module), inlined)
+        if name := code.replaced or next((n for n in code.methods if n in vars(module)), None):
+            return f"{name} has been replaced"
+        return None if code.is_checked else self.trials.reason
+
+    def _stands_for_the_code(self, module: nn.Module, fused: Any, arguments: object) -> bool:
+        if (inlined := getattr(fused, "inlined", ())) is None:
+            return True
+        code = code_of(type(module), inlined)
+        if code.replaced or not module.__dict__.keys().isdisjoint(code.methods):
+            return False
+        return code.is_checked or self.trials.allow(code, module, fused, arguments)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
         if module is None:
             raise ReferenceError("The module that this forward belongs to has been deleted.")
-        result = NotImplemented
-        if (
-            not torch.compiler.is_compiling()
-            and self.fused is not None
-            and stock_name(type(module)) == self.name
-            and _takes(self.fused, len(args), *kwargs)
-            and not _observed()
-            and not _needs_gradients(module, args, kwargs)
-        ):
-            result = self.fused(module, *args, **kwargs)
+        cls, result, keeps_layout = type(module), NotImplemented, self.keeps_layout
+        if not torch.compiler.is_compiling():
+            keeps_layout = keeps_layout or row_major_results.get()
+            if names := getattr(cls, "_repeated_blocks", None):
+                _leave_compiled_blocks(module, names)
+            if _torch.in_forward_ad():
+                # torch has no forward-mode derivative of a channels-last group norm.
+                for conv in module.modules():
+                    layout.give_back(conv)
+            elif (
+                self.fused is not None
+                and stock_name(cls) == self.name
+                and _takes(self.fused, len(args), *kwargs)
+                and not _observed()
+                and not _needs_gradients(module, args, kwargs)
+                and self._stands_for_the_code(module, self.fused, (args, kwargs))
+            ):
+                result = self.fused(module, *args, **kwargs)
         if result is NotImplemented:
-            result = type(module).forward(module, *args, **kwargs)
-        return row_major(result) if self.keeps_layout else result
+            # torch.compile cannot read an attribute of a class that is marked `allow_in_graph`.
+            stock = cls.__dict__["forward"] if cls is self._definer else cls.forward
+            result = stock(module, *args, **kwargs)
+        return row_major(result) if keeps_layout else result
 
 
 def row_major(result: Any) -> Any:

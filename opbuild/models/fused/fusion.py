@@ -14,11 +14,10 @@ from torch import nn
 from opbuild.errors import InputError
 from opbuild.models.families import FAMILIES, block_named
 from opbuild.models.families.family import Block
+from opbuild.models.fused import layers, layout
 from opbuild.models.fused.forward import FusedForward, class_path, stock_name
 
 _ATTRIBUTE = "_opbuild_fusion"
-# Where accelerate's and diffusers' hooks keep the forward that they wrap.
-_WRAPPED = "_old_forward"
 
 
 @dataclass(eq=False)
@@ -33,19 +32,21 @@ class Fusion:
     _forwards: list[FusedForward] = field(default_factory=list, repr=False)
     _reordered: list[nn.Module] = field(default_factory=list, repr=False)
 
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if name not in ("replaced", "left"):
+            return value
+        # A block steps aside, and comes back, as the library's code is changed.
+        blocks = zip(vars(self)["replaced"], self._forwards, strict=False)
+        aside = {path: reason for path, forward in blocks if (reason := forward.why_stock())}
+        return value | aside if name == "left" else {k: value[k] for k in value if k not in aside}
+
     def undo(self) -> None:
         """Give back the stock code and the weights' layout, keeping the user's changes since."""
         for forward in self._forwards:
-            forward.fused, forward.keeps_layout = None, False
-            module = forward.module()
-            if module is None:
-                continue
-            if module.__dict__.get("forward") is forward:
-                del module.__dict__["forward"]
-            elif module.__dict__.get(_WRAPPED) is forward:
-                module.__dict__[_WRAPPED] = forward.__wrapped__
+            forward.remove()
         for conv in self._reordered:
-            reorder(conv._parameters.get("weight"), torch.contiguous_format)
+            layout.release(conv)
         self._forwards, self._reordered, self.active = [], [], False
 
 
@@ -86,31 +87,32 @@ def fuse(model: nn.Module) -> Fusion:
         raise InputError(f"fuse takes a torch.nn.Module, not {type(model).__name__}.")
     if fusion := fusion_of(model):
         return fusion
-    fusion = model.__dict__[_ATTRIBUTE] = Fusion()
     sites = list(_walk("", model, None, "", set()))
-    fusion.left = {site.path: reason for site in sites if (reason := _why_not(site))}
+    left = {site.path: reason for site in sites if (reason := _why_not(site))}
     chosen = [
         (site, site.block, site.block.fused)
         for site in sites
-        if site.block and site.block.fused and site.path not in fusion.left
+        if site.block and site.block.fused and site.path not in left
     ]
     # Code that we do not know may call .view() on an image, which channels-last would break.
     strangers = any(site.takes_images and site.block is None for site in sites) or any(
         (block.makes_images or site.takes_images) and site.has_unknown_reader()
         for site, block, _ in chosen
     )
+    replaced: dict[str, str] = {}
+    fusion = model.__dict__[_ATTRIBUTE] = Fusion(replaced, left)
     for site, block, fused in chosen:
         module = site.module
         # Such a block runs its own layers, so nothing makes their images row-major.
         if strangers and block.makes_images and block.returns_row_major:
-            fusion.left[site.path] = "it would hand a channels-last image to unknown code"
+            left[site.path] = "it would hand a channels-last image to unknown code"
             continue
         is_last = block.returns_row_major or any(site.slot in f.output_slots for f in FAMILIES)
         forward = FusedForward(module, fused, class_path(type(module)), strangers or is_last)
         forward.head_size = block.head_size(module) if block.head_size else None
         module.__dict__["forward"] = forward
         fusion._forwards.append(forward)
-        fusion.replaced[site.path] = block.kind
+        replaced[site.path] = block.kind
         if block.makes_images:
             fusion._reordered += _make_channels_last(module)
     return fusion
@@ -121,8 +123,8 @@ def _walk(
 ) -> Iterator[_Site]:
     if not (is_list := isinstance(module, nn.ModuleList)):
         name = stock_name(type(module)) or ""
-        layers = owner.block.layers if owner and owner.block else {}
-        yield (owner := _Site(path, module, owner, slot, block_named(name) or layers.get(name)))
+        own = owner.block.layers if owner and owner.block else {}
+        yield (owner := _Site(path, module, owner, slot, block_named(name) or own.get(name)))
     for name, child in module.named_children():
         if child not in seen:
             seen.add(child)
@@ -136,6 +138,8 @@ def _why_not(site: _Site) -> str | None:
     if block is None:
         # Only the outermost unknown blocks get a reason, not the mere layers of a known one.
         bases = filter(None, (block_named(class_path(base)) for base in cls.__mro__[1:]))
+        if block_named(class_path(cls)):
+            return f"{cls.__name__}.forward has been replaced"
         matters = site.owner is None or site.takes_images or any(base.fused for base in bases)
         return f"{cls.__name__} is not a class that we know exactly" if matters else None
     if block.fused is None:
@@ -161,14 +165,11 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
 
 
 def _make_channels_last(module: nn.Module) -> list[nn.Module]:
-    layers = [getattr(layer, "base_layer", layer) for layer in (module, *module.children())]
-    convs = (layer for layer in layers if type(layer) is nn.Conv2d)
-    return [c for c in convs if reorder(c._parameters.get("weight"), torch.channels_last)]
-
-
-def reorder(weight: object, layout: torch.memory_format) -> bool:
-    if type(weight) is not nn.Parameter or weight.is_contiguous(memory_format=layout):
-        return False
-    with torch.inference_mode(weight.is_inference()):
-        weight.data = weight.data.contiguous(memory_format=layout)
-    return True
+    managed = []
+    for layer in (module, *module.children()):
+        conv = getattr(layer, "base_layer", layer)
+        if type(conv) is nn.Conv2d and layout.manage(conv):
+            managed.append(conv)
+            if layers.takes_any_layout(layer):
+                layout.reorder(conv.weight, torch.channels_last)
+    return managed

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opbuild.models.fused.forward import is_stock, is_untouched, stock_name
+from opbuild.models.fused import layout
+from opbuild.models.fused.forward import is_inlined, is_stock, is_untouched, stock_name
 from opbuild.models.fused.ops import spatial_op
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ Module = Any  # torch types a module's attributes as `Tensor | Module`, which fi
 
 CONV = "torch.nn.modules.conv.Conv2d"
 GROUP_NORM = "torch.nn.modules.normalization.GroupNorm"
+_LORA = "peft.tuners.lora.layer.Conv2d"
 _LAYER_NORM = "torch.nn.modules.normalization.LayerNorm"
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": "silu",
@@ -34,8 +36,8 @@ _ACTIVATIONS = {
 
 def activation_name(module: Module) -> str | None:
     """What the spatial op calls this activation, if it has it."""
-    name = _ACTIVATIONS.get(stock_name(type(module)) or "")
-    return name if name and is_untouched(module) else None
+    path = stock_name(type(module)) or ""
+    return _ACTIVATIONS[path] if path in _ACTIVATIONS and is_stock(module, path) else None
 
 
 def is_inactive(dropout: Module) -> bool:
@@ -54,11 +56,17 @@ def linear_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInfere
     return spatial_op(x, layer.weight, layer.bias, *others)
 
 
+def takes_any_layout(conv: Module) -> bool:
+    """Other adapters, hooks and patches may call `.view()` on the weight or on the image."""
+    return is_inlined(conv.base_layer if is_inlined(conv, _LORA) else conv, CONV)
+
+
 def conv_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
     return _plain_conv_op(layer, x, *others) if is_stock(layer, CONV) else None
 
 
 def _plain_conv_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialInference | None:
+    layout.take(layer)
     if (
         not fuses_gemms(x)
         or layer.groups != 1
@@ -66,10 +74,7 @@ def _plain_conv_op(layer: Module, x: Tensor, *others: Tensor | None) -> SpatialI
         or layer.stride[0] != layer.stride[1]
         or isinstance(layer.padding, str)
         or layer.padding[0] != layer.padding[1]
-        # The two usual ways to ask for seamless tiles.
-        or layer.padding_mode != "zeros"
-        or "_conv_forward" in layer.__dict__
-        or stock_name(type(layer), "_conv_forward") is None
+        or layer.padding_mode != "zeros"  # Seamless tiles are circular.
     ):
         return None
     return _image_op(layer, x, *others)
@@ -137,8 +142,20 @@ def conv(
         shape = window(layer, pad_end)
         return op.conv2d(x, layer.weight, layer.bias, upsample=upsample, residual=residual, **shape)
     x = F.interpolate(x, scale_factor=2.0, mode="nearest") if upsample else x
-    out: Tensor = layer(F.pad(x, (0, 1, 0, 1)) if pad_end else x)
+    x = F.pad(x, (0, 1, 0, 1)) if pad_end else x
+    if takes_any_layout(layer):
+        layout.take(getattr(layer, "base_layer", layer))
+    else:
+        layout.give_back(getattr(layer, "base_layer", layer))
+        x = x.contiguous()
+    out: Tensor = layer(x)
     return out if residual is None else residual + out
+
+
+def call(layer: Module, image: Tensor) -> Tensor:
+    """A hook or a patch on the layer may call `.view()` on the image."""
+    out: Tensor = layer(image if is_untouched(layer) else image.contiguous())
+    return out
 
 
 def group_norm(layer: Module, x: Tensor, activation: Module = None) -> Tensor:
@@ -147,8 +164,8 @@ def group_norm(layer: Module, x: Tensor, activation: Module = None) -> Tensor:
         silu = activation is not None and activation_name(activation) == "silu"
         x = op.group_norm(x, *affine(layer), silu=silu)
     else:
-        x = layer(x)
-    return x if activation is None or silu else activation(x)
+        x = call(layer, x)
+    return x if activation is None or silu else call(activation, x)
 
 
 def layer_norm(layer: Module, x: Tensor) -> Tensor:

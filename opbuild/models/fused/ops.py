@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from opbuild import _torch
 from opbuild.errors import OpBuildError
 from opbuild.jit import pool
+from opbuild.models.fused.trial import on_trial
 from opbuild.plugin.selection import get_accelerator, load_op
 
 if TYPE_CHECKING:
@@ -93,9 +94,8 @@ def attend(
 
 def build_in_parallel(model: Any, x: object) -> None:
     """Before the first call in x's dtype, build at once what it would build one by one."""
-    if not isinstance(x, Tensor) or _built.get(model) == (x.device, x.dtype):
+    if on_trial() or not isinstance(x, Tensor) or _built.get(model) == (x.device, x.dtype):
         return
-    _built[model] = x.device, x.dtype
     accelerator = _accelerator(x.device) if x.dtype in _DTYPES else None
     if accelerator is None:
         return
@@ -114,6 +114,7 @@ def build_in_parallel(model: Any, x: object) -> None:
 
     pool.run_all(attempt, jobs())
     _spatial(accelerator, x.device, x.dtype)
+    _built[model] = x.device, x.dtype
 
 
 def _build_spatial(device: torch.device, dtype: torch.dtype) -> SpatialInference:
@@ -124,7 +125,7 @@ def _build_spatial(device: torch.device, dtype: torch.dtype) -> SpatialInference
 
 def _accelerator(device: torch.device) -> Accelerator | None:
     try:
-        return None if device.type == "meta" else get_accelerator(device)
+        return None if device.type == "meta" or on_trial() else get_accelerator(device)
     except OpBuildError:
         return None
 

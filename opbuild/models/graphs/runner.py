@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -58,6 +59,17 @@ def _free_the_lock_of_a_lost_thread() -> None:
 
 
 os.register_at_fork(after_in_child=_free_the_lock_of_a_lost_thread)
+
+
+@contextlib.contextmanager
+def between_replays() -> Iterator[None]:
+    """Hold off other threads' replays and captures, as while a weight moves."""
+    locked = not _thread.recording and _lock.acquire(timeout=_LOCK_WAIT_S)
+    try:
+        yield
+    finally:
+        if locked:
+            _lock.release()
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,8 @@ _OPAQUE = (
     *("opbuild.ops", "opbuild.builders", "opbuild.authoring", "opbuild.jit", "opbuild.cuda"),
     *("opbuild.accelerators", "opbuild.plugin.accelerator"),
     *("torch._dynamo", "torch._ops", "torch._library", "torch.distributed"),
-    *("opbuild.models.fused.fusion", "triton", "logging", "threading", "typing"),
+    *("opbuild.models.fused.fusion", "opbuild.models.fused.trial"),
+    *("triton", "logging", "threading", "typing"),
 )
 # Where `Module.compile` puts its result. A runner there leaves `forward` to accelerate and to the
 # fused blocks, and torch leaves it out of copies and pickles.
@@ -290,6 +291,7 @@ class Scan:
 
     def _function(self, function: Any) -> None:
         self._identity(function)
+        self._probe(functools.partial(getattr, function, "__code__"))
         self._visit(vars(function).get("__wrapped__"))
         names = function.__globals__
         if package_of(function) in _MODEL_LIBRARIES and id(names) not in self._globals:

@@ -79,7 +79,7 @@ def test_a_fused_model_gives_the_stock_result(device, name, gemms, monkeypatch):
     model = make().to(device)
     expected = call(model)
     assert fuse(model).left == {}
-    monkeypatch.setattr(torch.nn.functional, "group_norm", None)
+    monkeypatch.setattr(torch, "group_norm", None)
     out = call(model)
     assert 0 < error(out, expected) < 2e-5
     assert out.is_contiguous()

@@ -5,7 +5,9 @@ import gc
 import inspect
 import io
 import logging
+import os
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from opbuild.errors import InputError, ToolchainError
+from opbuild.jit import process
 from opbuild.models.families import block_named
 from opbuild.models.families.stable_diffusion import batching
 from opbuild.models.fused import fuse, fusion_of, layers, ops
@@ -425,3 +428,20 @@ def test_the_sample_is_row_major_after_the_last_layer_is_replaced():
     fuse(model)
     model.conv_out = nn.Conv2d(32, 4, 3, padding=1)
     assert model(torch.randn(1, 4, 4, 4), 1, torch.randn(1, 2, 32)).sample.is_contiguous()
+
+
+def test_ctrl_c_stops_the_builds_and_is_not_remembered_as_a_failure(monkeypatch, caplog):
+    def build():
+        # The tool presses Ctrl-C for us, and would then run on.
+        tool = f"sleep 0.3; kill -INT {os.getpid()}; exec sleep 600"
+        process.run(["sh", "-c", tool], Path.cwd(), os.environ)
+        raise ToolchainError("the compiler was killed")
+
+    model = pipelines.unet()
+    fuse(model)
+    monkeypatch.setattr(ops, "_spatial", ops.cache(ops._spatial.__wrapped__))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(SpatialInference, "build_jobs", lambda *_: [build])
+        call(model)
+    assert ops.spatial_op(model.conv_in.bias) is not None
+    assert "stock layers" not in caplog.text

@@ -3,7 +3,7 @@
 from functools import partial
 
 from opbuild.models.families.family import Block, Family, Model
-from opbuild.models.families.stable_diffusion import batching, timestep
+from opbuild.models.families.stable_diffusion import batching, images, timestep
 from opbuild.models.families.stable_diffusion import convolutional as conv
 from opbuild.models.families.stable_diffusion import transformer as attn
 from opbuild.models.fused import layers
@@ -94,9 +94,6 @@ FAMILY = Family(
             "feed-forward", attn.feed_forward, "net", attn.feed_forward_objection
         ),
     },
-    image_slots=(
-        *("down_blocks", "mid_block", "up_blocks"),
-        *("resnets", "attentions", "upsamplers", "downsamplers"),
-    ),
+    image_slots=images.SLOTS,
     output_slots=("conv_out", "quant_conv"),
 )

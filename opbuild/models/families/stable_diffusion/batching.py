@@ -11,14 +11,15 @@ from typing import Any
 
 from torch import Tensor
 
+from opbuild.models.families.stable_diffusion import images
 from opbuild.models.fused import layers
-from opbuild.models.fused.forward import is_untouched, stock_name
+from opbuild.models.fused.forward import is_untouched, stock_name, wraps_stock
 from opbuild.models.fused.layers import Module
 from opbuild.models.fused.ops import build_in_parallel
 
 RESNET = "diffusers.models.resnet.ResnetBlock2D"
 ATTENTION = "diffusers.models.attention_processor.Attention"
-_PROCESSOR = "diffusers.models.attention_processor.AttnProcessor2_0"
+PROCESSOR = "diffusers.models.attention_processor.AttnProcessor2_0"
 _MAX_ROWS = 1024  # Larger GEMMs fill the device by themselves, and their results are large.
 
 
@@ -49,7 +50,7 @@ _current: ContextVar[tuple[_Batch, _Batch] | None] = ContextVar("batches", defau
 
 
 def has_stock_processor(attention: Module) -> bool:
-    return stock_name(type(attention.processor), "__call__") == _PROCESSOR
+    return stock_name(type(attention.processor), "__call__") == PROCESSOR
 
 
 def _batches_of(model: Module) -> tuple[_Batch, _Batch] | None:
@@ -72,6 +73,7 @@ def _batches_of(model: Module) -> tuple[_Batch, _Batch] | None:
     return time, prompt
 
 
+@wraps_stock
 def batched_model(model: Module, *args: Any, **kwargs: Any) -> Any:
     """The `forward` of a UNet or a ControlNet."""
     sample = args[0] if args else kwargs.get("sample")
@@ -79,7 +81,8 @@ def batched_model(model: Module, *args: Any, **kwargs: Any) -> Any:
     worthwhile = isinstance(sample, Tensor) and layers.fuses_gemms(sample)
     token = _current.set(_batches_of(model) if worthwhile else None)
     try:
-        return type(model).forward(model, *args, **kwargs)
+        with images.guarded(model):
+            return type(model).forward(model, *args, **kwargs)
     finally:
         _current.reset(token)
 

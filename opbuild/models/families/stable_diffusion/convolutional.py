@@ -6,13 +6,16 @@ from itertools import repeat
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from opbuild.models.families.stable_diffusion import images
 from opbuild.models.families.stable_diffusion.batching import time_projection
-from opbuild.models.fused import layers
-from opbuild.models.fused.forward import runs
+from opbuild.models.fused import layers, layout
+from opbuild.models.fused.forward import is_untouched, runs
 from opbuild.models.fused.layers import Module
 from opbuild.models.fused.ops import build_in_parallel, loaded_spatial_op, spatial_op
+from opbuild.models.fused.trial import on_trial
 
 
 def resnet_objection(block: Module) -> str | None:
@@ -27,9 +30,13 @@ def resnet_objection(block: Module) -> str | None:
 
 
 def resnet(block: Module, input_tensor: Tensor, temb: Any) -> Any:
-    if not _resnet_fits(block, temb):
+    if _resnet_fits(block, temb):
+        return _resnet(block, input_tensor, None, temb)
+    if is_untouched(block.nonlinearity) or on_trial():
         return NotImplemented
-    return _resnet(block, input_tensor, None, temb)
+    # A hook on the activation may call `.view()` on the images that the stock code makes.
+    layout.give_back(block.conv1)
+    return type(block).forward(block, input_tensor.contiguous(), temb)
 
 
 def _resnet_fits(block: Module, temb: Any) -> bool:
@@ -48,7 +55,7 @@ def _resnet(block: Module, x: Tensor, skip: Tensor | None, temb: Tensor | None) 
         hidden = layers.group_norm(norm, x, block.nonlinearity)
     hidden = _first_conv_and_norm(block, hidden, temb)
     if not layers.is_inactive(block.dropout):
-        hidden = block.dropout(hidden)
+        hidden = layers.call(block.dropout, hidden)
 
     conv = block.conv2
     if shortcut is None:
@@ -141,10 +148,13 @@ def resampler_objection(block: Module) -> str | None:
 
 
 def upsample(block: Module, hidden_states: Tensor, output_size: Any = None) -> Any:
-    op = spatial_op(hidden_states)
-    if op is None or hidden_states.dim() != 4 or resampler_objection(block):
+    if hidden_states.dim() != 4 or resampler_objection(block):
         return NotImplemented
     conv = block.conv if block.name == "conv" else block.Conv2d_0
+    if on_trial():
+        return conv(F.interpolate(hidden_states, output_size, None if output_size else 2.0))
+    if not (op := spatial_op(hidden_states)):
+        return NotImplemented
     doubled = 2 * hidden_states.size(2), 2 * hidden_states.size(3)
     if output_size is None or tuple(output_size) == doubled:
         return layers.conv(conv, hidden_states, upsample=True)
@@ -157,6 +167,12 @@ def downsample(block: Module, hidden_states: Tensor) -> Any:
     return layers.conv(block.conv, hidden_states, pad_end=block.padding == 0)
 
 
+def _first_layer(half: Module, x: Tensor, row_major: bool) -> Tensor:
+    build_in_parallel(half, x)
+    x = layers.conv(half.conv_in, x)
+    return x.contiguous() if row_major else x
+
+
 def _last_layers(half: Module, x: Tensor) -> Tensor:
     x = layers.group_norm(half.conv_norm_out, x, half.conv_act)
     return layers.conv(half.conv_out, x).contiguous()
@@ -165,19 +181,19 @@ def _last_layers(half: Module, x: Tensor) -> Tensor:
 def decoder(half: Module, sample: Tensor, latent_embeds: Any = None) -> Any:
     if latent_embeds is not None:
         return NotImplemented
-    build_in_parallel(half, sample)
-    sample = half.mid_block(layers.conv(half.conv_in, sample), None)
-    for block in half.up_blocks:
-        sample = block(sample, None)
+    with images.guarded(half) as row_major:
+        sample = half.mid_block(_first_layer(half, sample, row_major), None)
+        for block in half.up_blocks:
+            sample = block(sample, None)
     return _last_layers(half, sample)
 
 
 def encoder(half: Module, sample: Tensor) -> Any:
-    build_in_parallel(half, sample)
-    sample = layers.conv(half.conv_in, sample)
-    for block in half.down_blocks:
-        sample = block(sample)
-    return _last_layers(half, half.mid_block(sample))
+    with images.guarded(half) as row_major:
+        sample = _first_layer(half, sample, row_major)
+        for block in half.down_blocks:
+            sample = block(sample)
+        return _last_layers(half, half.mid_block(sample))
 
 
 def timesteps(layer: Module, timesteps: Tensor) -> Any:

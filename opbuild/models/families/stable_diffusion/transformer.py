@@ -10,13 +10,20 @@ import sys
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from opbuild.models.families.stable_diffusion.batching import has_stock_processor, keys_and_values
+from opbuild.models.families.stable_diffusion.batching import (
+    PROCESSOR,
+    has_stock_processor,
+    keys_and_values,
+)
 from opbuild.models.fused import layers
-from opbuild.models.fused.forward import is_stock, runs, stock_name
+from opbuild.models.fused.forward import inlines, is_inlined, runs
 from opbuild.models.fused.layers import Module
 from opbuild.models.fused.ops import are_plain, attend, spatial_op
+
+_GEGLU = "diffusers.models.activations.GEGLU"
 
 
 def _tokens(image: Tensor) -> Tensor:
@@ -36,6 +43,7 @@ def attention_objection(block: Module) -> str | None:
     return None
 
 
+@inlines(f"{PROCESSOR}.__call__")
 def attention(
     block: Module,
     hidden_states: Tensor,
@@ -82,14 +90,12 @@ def _attention(
 
 
 def feed_forward_objection(block: Module) -> str | None:
-    if len(block.net) != 3 or not is_stock(block.net[0], "diffusers.models.activations.GEGLU"):
+    if len(block.net) != 3 or not is_inlined(block.net[0], _GEGLU):
         return "it is not a plain GEGLU, dropout and projection"
-    geglu = block.net[0]
-    if "gelu" in geglu.__dict__ or stock_name(type(geglu), "gelu") is None:
-        return "its GELU has been replaced"
-    return None
+    return "its GELU has been replaced" if "gelu" in block.net[0].__dict__ else None
 
 
+@inlines(f"{_GEGLU}.forward")
 def feed_forward(block: Module, hidden_states: Tensor) -> Any:
     if feed_forward_objection(block):
         return NotImplemented
@@ -104,7 +110,7 @@ def _feed_forward(block: Module, x: Tensor, residual: Tensor | None) -> Tensor:
         x = op.geglu(x)
     else:
         value, gate = x.chunk(2, dim=-1)
-        x = value * geglu.gelu(gate)
+        x = value * F.gelu(gate)
     return layers.linear(last, x if layers.is_inactive(dropout) else dropout(x), residual)
 
 
