@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from opbuild import _torch
+from opbuild.deepcompile.sharding.params import Param, local
 
 Shape = tuple[int, ...]
 
@@ -49,14 +50,15 @@ class Pieces(Tensor):
     parts: dict[torch.Size, Tensor]
 
     @staticmethod
-    def of(shard: Tensor, shape: Shape, rank: int) -> Pieces:
-        shard = shard.detach()
-        pieces = torch.empty((), dtype=shard.dtype, device="cpu").expand(shape).as_subclass(Pieces)
+    def of(shard: Tensor, param: Param) -> Pieces:
+        """From a parameter's shard, or from optimizer state that is laid out like it."""
+        flat, shape = local(shard.detach()).view(-1), param.shape
+        pieces = torch.empty((), dtype=flat.dtype, device="cpu").expand(shape).as_subclass(Pieces)
         pieces.parts = {}
-        start, used = rank * shard.numel(), 0
-        for offsets, sizes in boxes(shape, start, min(start + shard.numel(), math.prod(shape))):
+        used = 0
+        for offsets, sizes in boxes(shape, *param.span):
             count = math.prod(sizes)
-            pieces.parts[torch.Size(offsets)] = shard[used : used + count].view(sizes)
+            pieces.parts[torch.Size(offsets)] = flat[used : used + count].view(sizes)
             used += count
         return pieces
 

@@ -1,239 +1,200 @@
-"""Save and resume a sharded model and its optimizer, through `torch.distributed.checkpoint`."""
+"""Save and resume a sharded model and its optimizers, through `torch.distributed.checkpoint`.
+
+A save holds "model", an entry for each optimizer, and "contents": rank 0's pickle of all that is
+not a sharded tensor or a buffer.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import io
-import os
 import warnings
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.optim import Optimizer
 
-from opbuild.deepcompile.checkpoint import folder
-from opbuild.deepcompile.checkpoint.pieces import Pieces
-from opbuild.deepcompile.optim.state import elementwise_keys
-from opbuild.deepcompile.optim.step import can_step_in_chunks
-from opbuild.deepcompile.sharding.engine import Engine
-from opbuild.deepcompile.sharding.params import Param
-from opbuild.deepcompile.sharding.registry import engine_of, param_of
+from opbuild.deepcompile.checkpoint import folder, format1, model_state, optimizer_state, storage
+from opbuild.deepcompile.checkpoint.storage import Location, SaveFiles, StrPath
+from opbuild.deepcompile.sharding.peers import Peers
+from opbuild.deepcompile.sharding.registry import engine_of
 from opbuild.errors import InputError, OpBuildError
 
-_UNSET = 1 << 62
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
+_WRITE = "write a checkpoint"
+_NOT_WRITTEN = "The previous one is untouched. Check that the folder can be written and has room."
+_READ = "read the checkpoint"
+_NOT_READ = "Nothing was loaded. Check that every rank sees the folder, and that it is whole."
 
 
 def save_checkpoint(
-    path: str | os.PathLike[str],
+    path: StrPath,
     model: nn.Module,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     extra: Any = None,
+    trainable_only: bool = False,
 ) -> None:
-    """Write a checkpoint into a folder that all ranks share, replacing the one there.
+    """Write a checkpoint, replacing the one there. Every rank must call it.
 
-    Every rank must call it. Until it has finished, the previous checkpoint stays whole. `extra`
-    is anything that pickles, such as a step count and a scheduler's state; rank 0's is stored.
-    """
-    engine, root = engine_of(model), Path(path)
-    state: dict[str, Any] = {"model": _model_entries(engine, model)}
-    contents = {"shapes": _shapes(state["model"]), "optimizer": None, "extra": extra}
-    if optimizer is not None:
-        state["optimizer"], contents["optimizer"] = _optimizer_entries(engine, optimizer)
+    Until it has finished, the previous checkpoint stays whole.
 
-    def unpicklable(cause: object) -> InputError:
-        return InputError(
-            f"Rank 0 could not pickle `extra` or the optimizer's settings: {cause}.\n"
-            "  Nothing was written. Pass plain values, such as a scheduler's state_dict()."
-        )
-
-    def unwritable(cause: object) -> OpBuildError:
-        return OpBuildError(
-            f"Rank 0 could not write a checkpoint to {root}: {cause}.\n"
-            "  Choose a folder that can be written."
-        )
-
-    pickled = io.BytesIO()
-    _on_first_rank(engine, lambda: torch.save(contents, pickled), unpicklable)
-    if engine.peers.rank == 0:
-        state["contents"] = pickled.getvalue()
-    number = _on_first_rank(engine, lambda: folder.reserve(root), unwritable)
-    with _transfer(f"write a checkpoint to {root}"):
-        save(state, checkpoint_id=folder.save_folder(root, number), **_ranks(engine))
-    _on_first_rank(engine, lambda: folder.publish(root, number), unwritable)
-
-
-def load_checkpoint(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None
-) -> Any:
-    """Restore a checkpoint, written by any number of ranks, and return its `extra`.
-
-    Every rank must call it. Checkpoints hold pickles, so load only those that you trust.
+    Args:
+        path: A folder that all ranks share, or a URL that fsspec can write to.
+        model: The sharded model.
+        optimizer: One optimizer, or a list of them.
+        extra: Anything that pickles, such as a step count. Rank 0's is stored.
+        trainable_only: Leave out frozen parameters. The model must have them before it loads.
     """
     engine = engine_of(model)
-    engine.agree("load_checkpoint()")
-    saved_in = folder.current(Path(path))
-    header: dict[str, Any] = {"contents": b""}
-    with _transfer(f"read the checkpoint in {saved_in}"):
-        load(header, checkpoint_id=saved_in, **_ranks(engine))
-    contents = torch.load(io.BytesIO(header["contents"]), map_location="cpu", weights_only=False)
+    peers = engine.peers
+    engine.lost_writes.check()
+    engine.agree("save_checkpoint()", (trainable_only, len(_as_list(optimizer))))
+    root = Location.of(path)
 
-    state: dict[str, Any] = {"model": _model_entries(engine, model)}
-    _check_shapes(contents["shapes"], _shapes(state["model"]))
-    restored: dict[Tensor, dict[str, Any]] = {}
-    if optimizer is not None:
-        state["optimizer"], restored = _blank_optimizer_state(
-            engine, optimizer, contents["optimizer"]
-        )
-    with _transfer(f"read the checkpoint in {saved_in}"):
-        load(state, checkpoint_id=saved_in, **_ranks(engine))
-    engine.handle.reset(engine.id)
-    # Tensors were filled in place. This delivers the rest, such as a module's extra state.
-    others = {
-        name: value for name, value in state["model"].items() if not isinstance(value, Pieces)
+    left_out = [p.name for p in engine.params if trainable_only and not p.parameter.requires_grad]
+    tensors, objects = model_state.entries(engine, model, left_out)
+    contents = {
+        "shapes": model_state.shapes(tensors),
+        "objects": objects,
+        "left_out": model_state.fingerprints(engine, left_out),
+        "optimizers": [],
+        "extra": extra,
     }
-    model.load_state_dict(others, strict=False)
-    if optimizer is not None:
-        optimizer.state.clear()
-        optimizer.state.update(restored)
-        for group, saved in zip(
-            optimizer.param_groups, contents["optimizer"]["groups"], strict=True
-        ):
-            group.update({key: value for key, value in saved.items() if key != "params"})
-        engine.states.observe(optimizer, [])
+    state: dict[str, Any] = {"model": model_state.to_write(tensors, peers.rank)}
+    for number, one in enumerate(_as_list(optimizer)):
+        state[_key(number)], layout = optimizer_state.describe(engine, one)
+        contents["optimizers"].append(layout)
+    peers.on_first_rank(_WRITE, lambda: state.update(contents=_pickled(contents)))
+    _write(peers, root, state)
+
+
+def _write(peers: Peers, root: Location, state: dict[str, Any]) -> None:
+    number = peers.on_first_rank(_WRITE, lambda: folder.reserve(root), _NOT_WRITTEN)
+    files = SaveFiles(folder.save_folder(root, number))
+    try:
+        with _transfer(f"{_WRITE} to {root}", _NOT_WRITTEN):
+            alone = peers.world == 1
+            save(state, storage_writer=files.writer(), process_group=peers.group, no_dist=alone)
+        written = peers.exchange("save_checkpoint()", files.written)
+        checksums = {name: checksum for part in written for name, checksum in part.items()}
+        peers.on_first_rank(_WRITE, lambda: folder.draft(root, number, checksums), _NOT_WRITTEN)
+    except Exception:
+        if peers.rank == 0:
+            folder.discard(root, number)
+        raise
+    peers.on_first_rank("publish a checkpoint", lambda: folder.publish(root, number))
+
+
+def _pickled(contents: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        torch.save(contents, buffer)
+    except Exception as error:  # an object's own __reduce__ may raise anything
+        raise InputError(
+            "Rank 0 could not pickle `extra`, a module's extra state or the optimizer's "
+            f"settings: {error}.\n"
+            "  Nothing was written. Pass plain values, such as a scheduler's state_dict()."
+        ) from error
+    return buffer.getvalue()
+
+
+def load_checkpoint(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> Any:
+    """Restore a checkpoint, written by any number of ranks, and return its `extra`.
+
+    Every rank must call it. A checkpoint that is damaged or does not fit changes nothing.
+    Checkpoints hold pickles, so load only those that you trust.
+    """
+    engine, optimizers = engine_of(model), _as_list(optimizer)
+    peers = engine.peers
+    engine.agree("load_checkpoint()", len(optimizers))
+    files, metadata, contents = _open(peers, Location.of(path), model)
+
+    tensors, objects = model_state.entries(engine, model, contents["left_out"])
+    model_state.check_fit(contents, metadata, tensors, objects)
+    model_state.check_left_out(engine, contents["left_out"])
+    layouts = contents["optimizers"]
+    if optimizers and len(optimizers) != len(layouts):
+        saved = f"with {len(layouts)} optimizers" if layouts else "without an optimizer"
+        raise InputError(
+            f"The checkpoint was saved {saved}, and {len(optimizers)} were given.\n"
+            "  Nothing was loaded. Pass the same ones in the same order, or none."
+        )
+    restorers = [
+        optimizer_state.Restorer(engine, one, layout, metadata)
+        for one, layout in zip(optimizers, layouts, strict=False)
+    ]
+    state = {"model": tensors, **{_key(n): one.entries for n, one in enumerate(restorers)}}
+    try:
+        peers.together(_READ, lambda: _read(files, state, "The model is partly loaded. Try again."))
+    finally:
+        engine.handle.reset(engine.id)
+    # Tensors were filled in place. Buffers go through torch too, for modules with hooks on them.
+    model.load_state_dict({**model_state.buffers(tensors), **contents["objects"]}, strict=False)
+    for restorer in restorers:
+        restorer.install()
     return contents["extra"]
 
 
-def _ranks(engine: Engine) -> dict[str, Any]:
-    return {"process_group": engine.peers.group, "no_dist": engine.peers.world == 1}
+def _open(
+    peers: Peers, root: Location, model: nn.Module
+) -> tuple[SaveFiles, Metadata, dict[str, Any]]:
+    """The current save, once the ranks have checked all of it between them."""
+    current = peers.on_first_rank(_READ, lambda: folder.current(root), _NOT_READ)
+    files = SaveFiles(folder.save_folder(root, current.number))
+    opened = []
+
+    def check() -> None:
+        if current.version == 1:
+            metadata = files.reader().read_metadata()
+            storage.check_records(files.folder, metadata, peers.rank, peers.world)
+        storage.check_files(files.folder, current.checksums, peers.rank, peers.world)
+
+    def read_contents() -> None:
+        metadata, header = files.reader().read_metadata(), {"contents": b""}
+        _read(files, header, _NOT_READ)
+        pickled = io.BytesIO(header["contents"])
+        contents = torch.load(pickled, map_location="cpu", weights_only=False)
+        if current.version == 1:
+            contents = format1.upgrade(
+                contents, metadata, model, lambda state: _read(files, state, _NOT_READ)
+            )
+        opened.append((files, metadata, contents))
+
+    peers.together(_READ, check, _NOT_READ)
+    peers.together(_READ, read_contents, _NOT_READ)
+    return opened[0]
+
+
+def _read(files: SaveFiles, state: dict[str, Any], advice: str) -> None:
+    with _transfer(f"{_READ} in {files.folder}", advice):
+        load(state, storage_reader=files.reader(), no_dist=True)
+
+
+def _key(number: int) -> str:
+    return f"optimizer{number or ''}"
+
+
+def _as_list(optimizer: Optimizers) -> list[Optimizer]:
+    given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+    return [one for one in given if one is not None]
 
 
 @contextlib.contextmanager
-def _transfer(what: str) -> Iterator[None]:
+def _transfer(what: str, advice: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
             yield
     except CheckpointException as error:  # a BaseException
-        rank, (cause, _) = next(iter(error.failures.items()))
+        cause, _ = next(iter(error.failures.values()))
         raise OpBuildError(
-            f"Rank {rank} could not {what}: {cause!r}.\n"
-            "  Check that every rank sees the folder, and that it is whole and has room."
+            f"A rank could not {what}: {type(cause).__name__}: {cause}\n  {advice}"
         ) from error
-
-
-def _on_first_rank(
-    engine: Engine, action: Callable[[], int | None], error: Callable[[object], OpBuildError]
-) -> int:
-    """Do something once, and give every rank its result or its failure."""
-    result, failure = _UNSET, None
-    if engine.peers.rank == 0:
-        try:
-            result = action() or 0
-        except Exception as caught:  # an object's own __reduce__ may raise anything
-            result, failure = -1, caught
-    (result,) = engine.peers.agree("save_checkpoint()", least_of=[result])
-    if result < 0:
-        raise error(failure or "see its output") from failure
-    return result
-
-
-def _model_entries(engine: Engine, model: nn.Module) -> dict[str, Any]:
-    """The state dict with shards as Pieces, and each tied weight once."""
-    entries: dict[str, Any] = {}
-    seen = set()
-    for name, value in model.state_dict(keep_vars=True).items():
-        if (index := engine.index_of.get(id(value))) is None:
-            entries[name] = value
-        elif index not in seen and engine.params[index].numel:
-            entries[name] = Pieces.of(value, engine.params[index].shape, engine.peers.rank)
-            seen.add(index)
-    return entries
-
-
-def _shapes(entries: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    return {
-        name: tuple(value.shape) for name, value in entries.items() if isinstance(value, Tensor)
-    }
-
-
-def _check_shapes(saved: dict[str, tuple[int, ...]], ours: dict[str, tuple[int, ...]]) -> None:
-    if wrong := [name for name in {**ours, **saved} if saved.get(name) != ours.get(name)]:
-        lines = "".join(
-            f"  {name}: {saved.get(name, 'absent')} there, {ours.get(name, 'absent')} here\n"
-            for name in wrong[:4]
-        )
-        raise InputError(
-            f"The checkpoint is of another model: {len(wrong)} tensors differ.\n{lines}"
-            "  Nothing was loaded. Build the model as it was when it was saved."
-        )
-
-
-def _groups(engine: Engine, optimizer: Optimizer) -> list[list[Param]]:
-    groups = [group["params"] for group in optimizer.param_groups]
-    if any(id(shard) not in engine.index_of for group in groups for shard in group):
-        raise InputError(
-            "The optimizer has parameters that are not this model's.\n"
-            "  Give them an optimizer of their own, and save its state_dict() as `extra`."
-        )
-    return [[param_of(shard) for shard in group] for group in groups]
-
-
-def _optimizer_entries(
-    engine: Engine, optimizer: Optimizer
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The sharded state by parameter name, and a description of it with everything else."""
-    entries: dict[str, Any] = {}
-    layout: dict[str, Any] = {"kind": type(optimizer).__name__, "groups": [], "state": {}}
-    for group, params in zip(optimizer.param_groups, _groups(engine, optimizer), strict=True):
-        layout["groups"].append({**group, "params": [param.name for param in params]})
-        for param in params:
-            if not (state := optimizer.state.get(param.shard)) or not param.numel:
-                continue
-            keys = elementwise_keys(optimizer, param.shard)
-            if keys:
-                entries[param.name] = {
-                    key: Pieces.of(state[key], param.shape, engine.peers.rank) for key in keys
-                }
-            rest = {key: value for key, value in state.items() if key not in keys}
-            on_device = [key for key, value in rest.items() if not getattr(value, "is_cpu", True)]
-            layout["state"][param.name] = ({key: state[key].dtype for key in keys}, rest, on_device)
-    return entries, layout
-
-
-def _blank_optimizer_state(
-    engine: Engine, optimizer: Optimizer, layout: dict[str, Any] | None
-) -> tuple[dict[str, Any], dict[Tensor, dict[str, Any]]]:
-    """Tensors to load into, as checkpoint entries and as the optimizer's state."""
-    groups = _groups(engine, optimizer)
-    if layout is None:
-        raise InputError("The checkpoint was saved without an optimizer. Load it without one.")
-    names = [[param.name for param in params] for params in groups]
-    saved = [group["params"] for group in layout["groups"]]
-    if layout["kind"] != type(optimizer).__name__ or saved != names:
-        raise InputError(
-            f"The checkpoint's {layout['kind']} has groups of "
-            f"{[len(group) for group in saved]} parameters, and this "
-            f"{type(optimizer).__name__} has {[len(group) for group in names]}, or other ones.\n"
-            "  Nothing was loaded. Build the optimizer as it was when it was saved."
-        )
-    # Under a budget, state starts off the device. The next step brings in what has room.
-    offload = engine.planner.strict and can_step_in_chunks(optimizer)
-    entries: dict[str, Any] = {}
-    states: dict[Tensor, dict[str, Any]] = {}
-    for param in (param for params in groups for param in params if param.name in layout["state"]):
-        dtypes, rest, on_device = layout["state"][param.name]
-        state = states[param.shard] = dict(rest)
-        state.update({key: rest[key].to(param.shard.device) for key in on_device})
-        for key, dtype in dtypes.items():
-            blank = torch.zeros_like(param.shard, dtype=dtype)
-            state[key] = engine.states.host_buffer(blank).zero_() if offload else blank
-            piece = Pieces.of(state[key], param.shape, engine.peers.rank)
-            entries.setdefault(param.name, {})[key] = piece
-    return entries, states

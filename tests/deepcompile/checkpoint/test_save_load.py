@@ -113,11 +113,11 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     dc.save_checkpoint(tmp_path / "sgd", other, torch.optim.SGD(other.parameters()))
     dc.save_checkpoint(tmp_path / "wide", dc.shard(Net(width=12), backend="eager"))
     (tmp_path / "new").mkdir()
-    (tmp_path / "new/latest.json").write_text('{"version": 2}')
+    (tmp_path / "new/latest.json").write_text('{"version": 3}')
     sharded, plain = pair(net())
     for name, message in {
         "none": "no complete checkpoint",
-        "new": "format 2",
+        "new": "format 3",
         "wide": r"embed.weight: \(53, 12\) there, \(53, 11\) here",
         "bare": "without an optimizer",
         "sgd": "SGD has groups",
