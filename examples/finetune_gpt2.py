@@ -3,21 +3,23 @@
     torchrun --standalone --nproc-per-node 2 examples/finetune_gpt2.py book.txt --output run
 
 Run it again, with any number of ranks, and it resumes from the checkpoint in the output folder.
-Needs transformers: pip install "opbuild[transformers]".
+It ends by writing run/model, which transformers loads, and with --lora also run/adapter.
+Needs transformers and accelerate, and peft for --lora.
 """
 
 import argparse
-import contextlib
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+import opbuild
 from opbuild import deepcompile
 
 
-def parse_options():
+def parse_options(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
@@ -31,68 +33,123 @@ def parse_options():
     parser.add_argument("--memory-budget", help='for each rank, such as "4GiB"')
     parser.add_argument("--backend", default="inductor", choices=["inductor", "eager"])
     parser.add_argument("--bf16", action="store_true")
-    options = parser.parse_args()
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train only adapters of this rank")
+    options = parser.parse_args(arguments)
     if not options.text.is_file():
         parser.error(f"{options.text} is not a file")
     return options
 
 
-def micro_batches(tokens, options, seed):
-    """Windows of the text, drawn from a seed so that a resumed run goes on with new ones."""
-    windows = tokens.unfold(0, options.length, 1)
-    shape = (options.micro_batches, options.batch_size)
-    return windows[torch.randint(len(windows), shape, generator=torch.manual_seed(seed))]
+class Windows(torch.utils.data.Dataset):
+    """Every run of --length tokens in the text."""
+
+    def __init__(self, options, tokenizer):
+        text = options.text.read_text(encoding="utf-8-sig")
+        tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+        if len(tokens) < options.length:
+            raise SystemExit(f"{options.text} has {len(tokens)} tokens, fewer than --length.")
+        self.windows = tokens.unfold(0, options.length, 1)
+
+    def __len__(self):
+        return len(self.windows)
+
+    def __getitem__(self, index):
+        return {"input_ids": self.windows[index], "labels": self.windows[index]}
 
 
-def train_step(model, optimizer, batches):
-    total = 0.0
-    for number, batch in enumerate(batches, 1):
-        with model.no_sync() if number < len(batches) else contextlib.nullcontext():
-            loss = model(input_ids=batch, labels=batch, use_cache=False).loss / len(batches)
-            loss.backward()
-        total += loss.detach()
-    deepcompile.clip_grad_norm_(model, 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
-    return float(total)
+def with_adapters(model, options):
+    if not options.lora:
+        return model
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=options.lora, target_modules="all-linear")
+    return peft.get_peft_model(model, config)
 
 
-def main():
-    options = parse_options()
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    text = options.text.read_text(encoding="utf-8")
-    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
-    if len(tokens) < options.length:
-        raise SystemExit(f"{options.text} has {len(tokens)} tokens, fewer than --length.")
-
-    model = deepcompile.shard(  # joins torchrun's process group
-        AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).train(),
+def sharded_model(options):
+    """No rank ever holds the whole model."""
+    config = AutoConfig.from_pretrained(options.model)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = deepcompile.fully_shard(  # joins torchrun's process group
+        with_adapters(model, options),
         backend=options.backend,
         memory_budget=options.memory_budget,
         compute_dtype=torch.bfloat16 if options.bf16 else None,
     )
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
-    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    deepcompile.load_pretrained(model, options.model)
+    return model
 
-    checkpoint, done = options.output / "checkpoint", 0
-    if (checkpoint / "latest.json").exists():
-        done = deepcompile.load_checkpoint(checkpoint, model, optimizer)
-    for step in range(done + 1, options.steps + 1):
-        loss = train_step(model, optimizer, micro_batches(tokens, options, step * world + rank))
-        if rank == 0:
-            if step == done + 1:
+
+def training_arguments(options):
+    return transformers.TrainingArguments(
+        output_dir=str(options.output),
+        max_steps=options.steps,
+        gradient_accumulation_steps=options.micro_batches,
+        per_device_train_batch_size=options.batch_size,
+        lr_scheduler_type="constant",
+        save_steps=options.save_every,
+        save_total_limit=2,
+        logging_steps=1,
+        disable_tqdm=True,
+        use_cpu=opbuild.get_accelerator().device_type == "cpu",
+    )
+
+
+def adamw(model, options):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=options.lr)
+
+
+class Progress(transformers.TrainerCallback):
+    """Counts on from the steps that are done, and prints the plan and the losses."""
+
+    def __init__(self, done):
+        self.done = done
+
+    def on_train_begin(self, args, state, control, **_):
+        state.global_step = self.done
+
+    def on_log(self, args, state, control, model, logs, **_):
+        if state.is_world_process_zero and "loss" in logs:
+            if state.global_step == self.done + 1:
                 print(deepcompile.get_plan(model))
-            print(f"step {step}: loss {loss:.4f}", flush=True)
-        if step % options.save_every == 0 or step == options.steps:
-            deepcompile.save_checkpoint(checkpoint, model, optimizer, extra=step)
+            print(f"step {state.global_step}: loss {logs['loss']:.4f}", flush=True)
 
-    weights = deepcompile.full_state_dict(model, rank0_only=True)
-    if rank == 0:
-        model.save_pretrained(options.output / "model", state_dict=weights)
+
+def finetune(options):
+    transformers.set_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    windows = Windows(options, tokenizer)
+    model = sharded_model(options)
+    optimizer = adamw(model, options)
+
+    states = options.output.glob("checkpoint-*/trainer_state.json")
+    saved = [transformers.TrainerState.load_from_json(path).global_step for path in states]
+    done = max(saved, default=0)
+    if not saved and (options.output / "checkpoint/latest.json").exists():  # save_checkpoint's
+        done = deepcompile.load_checkpoint(options.output / "checkpoint", model, optimizer)
+
+    trainer = deepcompile.Trainer(
+        model,
+        training_arguments(options),
+        train_dataset=windows,
+        optimizers=(optimizer, None),
+        callbacks=[Progress(done)],
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    if done < options.steps:
+        trainer.train(resume_from_checkpoint=bool(saved))
+    elif saved:
+        deepcompile.load_pretrained(model, options.output / f"checkpoint-{done}")
+
+    if options.lora:
+        deepcompile.save_pretrained(model, options.output / "adapter")
+        model = model.merge_and_unload()
+    deepcompile.save_pretrained(model, options.output / "model")
+    if trainer.is_world_process_zero():
         tokenizer.save_pretrained(options.output / "model")
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    finetune(parse_options())
+    dist.destroy_process_group()

@@ -83,7 +83,7 @@ def load_inline(
     spec = BuildSpec(
         name=name,
         # A debugger looks for the files that `#line` names.
-        sources=write_sources(files, beside={"cpp_sources": cpp, "cuda_sources": cuda}),
+        sources=_write(files, beside={"cpp_sources": cpp, "cuda_sources": cuda}),
         include_paths=include_paths,
         cxx_args=(*threads, *cflags),
         nvcc_args=nvcc_args,
@@ -199,9 +199,7 @@ def _holds(place: Path, files: Mapping[str, str]) -> bool:
         return False
 
 
-def write_sources(
-    files: Mapping[str, str], beside: Mapping[str, str] | None = None
-) -> tuple[Path, ...]:
+def _write(files: Mapping[str, str], beside: Mapping[str, str]) -> tuple[Path, ...]:
     """Keep the text in the cache, under its digest. A bundle may have it already."""
     root, digest = settings.cache_dir(), key.digest(files)
     for place in (root, *settings.prebuilt_dirs()):
@@ -213,9 +211,9 @@ def write_sources(
         store.prepare(root)
         with store.writing(root):
             folder = store.make_dir(root, root / "sources" / digest)
-            extra = {name: text for name, text in (beside or {}).items() if text}
-            for name, data in _contents({**extra, **files}).items():
-                store.write_file(root, folder / name, data)
+            for name, data in _contents({**beside, **files}).items():
+                if data:
+                    store.write_file(root, folder / name, data)
     if folder.is_relative_to(root):
         reader.mark_used(folder)
     return tuple(folder / name for name in files)

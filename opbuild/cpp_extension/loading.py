@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from opbuild import settings
-from opbuild.authoring.inline import write_sources
+from opbuild.authoring.inline import _write as write_sources
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.jit import engine, progress, torch_install
 from opbuild.jit.native.compiler import NativeCompiler

@@ -41,6 +41,10 @@ if TYPE_CHECKING:
     )
     from opbuild.deepcompile.helpers.host_values import TensorOffloadHelper as TensorOffloadHelper
     from opbuild.deepcompile.helpers.host_values import materialize_fake as materialize_fake
+    from opbuild.deepcompile.integrations.pretrained import load_pretrained as load_pretrained
+    from opbuild.deepcompile.integrations.pretrained import save_pretrained as save_pretrained
+    from opbuild.deepcompile.integrations.trainer import Seq2SeqTrainer as Seq2SeqTrainer
+    from opbuild.deepcompile.integrations.trainer import Trainer as Trainer
     from opbuild.deepcompile.optim.clipping import clip_grad_norm_ as clip_grad_norm_
     from opbuild.deepcompile.planning.report import Plan as Plan
     from opbuild.deepcompile.planning.report import get_plan as get_plan
@@ -57,16 +61,20 @@ _NAMES = {
     "full_state_dict": "opbuild.deepcompile.sharding.state_dict",
     "get_plan": "opbuild.deepcompile.planning.report",
     "load_checkpoint": "opbuild.deepcompile.checkpoint.save_load",
+    "load_pretrained": "opbuild.deepcompile.integrations.pretrained",
     "materialize_fake": "opbuild.deepcompile.helpers.host_values",
     "no_sync": "opbuild.deepcompile.sharding.front",
     "save_checkpoint": "opbuild.deepcompile.checkpoint.save_load",
     "fully_shard": "opbuild.deepcompile.sharding.front",
+    "save_pretrained": "opbuild.deepcompile.integrations.pretrained",
     "shard": "opbuild.deepcompile.sharding.front",
 }
+# Not in __all__, so that `import *` works without transformers.
+_TRAINERS = dict.fromkeys(["Seq2SeqTrainer", "Trainer"], "opbuild.deepcompile.integrations.trainer")
 
 if not TYPE_CHECKING:
     _LOADED = [
         name for name, value in vars().items() if callable(value) and value is not lazy_names
     ]
     __all__ = sorted([*_LOADED, *_NAMES])
-    __getattr__, __dir__ = lazy_names(__name__, _NAMES)
+    __getattr__, __dir__ = lazy_names(__name__, _NAMES | _TRAINERS)

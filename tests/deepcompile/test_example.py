@@ -40,4 +40,4 @@ def test_the_example_learns_and_writes_a_model_that_transformers_loads(tmp_path)
     assert len(losses) == 30 and losses[-1] < losses[0] / 2
     tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "finetuned/model")
     assert tuned(torch.tensor([[1, 2, 3, 4]])).logits.argmax(-1).tolist() == [[2, 3, 4, 5]]
-    assert (tmp_path / "finetuned/checkpoint/latest.json").exists()
+    assert (tmp_path / "finetuned/checkpoint-30/model_and_optimizer/latest.json").exists()

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from opbuild.deepcompile.integrations.adapt import adapt
 from opbuild.deepcompile.optim import step
 from opbuild.deepcompile.runtime import get_deepcompile_handle, require_torch
 from opbuild.deepcompile.sharding import settings
@@ -167,7 +168,7 @@ def _agree_on_model(
         f"compute_dtype={chosen.compute_dtype}, bucket_size={chosen.bucket_bytes}) of a model with "
         f"{sum(param.numel for param in params):,} parameters in {len(params)} tensors",
         [
-            (name, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, tensor.is_meta)
+            (name, tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
             for name, tensor in (*model.named_parameters(), *model.named_buffers())
         ],
     )
@@ -215,6 +216,7 @@ def _drive(model: nn.Module, engine: Engine, original: Callable[..., Any]) -> No
     elif engine.split.world > 1:
         guard_collectives()
     step.watch_optimizers()
+    adapt(model)
 
 
 def _deep_copy(model: nn.Module, original: Any, memo: dict[int, Any]) -> nn.Module:

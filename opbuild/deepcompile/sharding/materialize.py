@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from opbuild import _torch
+from opbuild.deepcompile.integrations.initialisers import Constructed, adapter_starts
 from opbuild.deepcompile.sharding.params import Param
 from opbuild.deepcompile.sharding.peers import Peers
 from opbuild.deepcompile.sharding.registry import SUPERSEDED
@@ -27,8 +28,11 @@ def make_shards(
     made = _Initialiser(model, params, peers, device, init)
     made.run()
     for param, whole in [(param, param.shard) for param in params]:
+        part = made.values.pop(id(whole), None)
+        if part is None:
+            part = param.cut(_shared(whole, peers, device))
         if whole.is_meta:
-            param.shard = nn.Parameter(made.values[id(whole)], whole.requires_grad)
+            param.shard = nn.Parameter(part, whole.requires_grad)
             vars(param.shard).update(vars(whole))
             vars(whole)[SUPERSEDED] = True
             for module, attribute in param.owners:
@@ -36,9 +40,9 @@ def make_shards(
         else:
             # The same object, so an optimizer that was made before shard() still trains it.
             whole.grad = None
-            whole.data = param.cut(_shared(whole, peers, device))
+            whole.data = part
     for buffer in model.buffers():
-        if not buffer.is_meta:
+        if id(buffer) not in made.values:
             made.values[id(buffer)] = _shared(buffer, peers, device)
     slots = [(m._buffers, *item) for m in model.modules() for item in m._buffers.items()]
     for table, name, original in slots:
@@ -46,10 +50,27 @@ def make_shards(
 
 
 def _shared(tensor: Tensor, peers: Peers, device: torch.device) -> Tensor:
+    if tensor.is_meta:
+        tensor = torch.empty_like(tensor, device=device)
     tensor = tensor.detach().to(device).contiguous()
     if tensor.numel():
         peers.broadcast(tensor)
     return tensor
+
+
+def _meta_on_first_rank(model: nn.Module, peers: Peers) -> set[int]:
+    """The ids of the tensors that need initialising. Rank 0 alone needs values for the others."""
+    tensors = dict((*model.named_parameters(), *model.named_buffers()))
+    ours = [tensor.is_meta for tensor in tensors.values()]
+    first, *others = peers.exchange("the tensors on the meta device", ours)
+    for rank, theirs in enumerate(others, 1):
+        for name, here, there in zip(tensors, first, theirs, strict=True):
+            if here and not there:
+                raise InputError(
+                    f"'{name}' is on the meta device on rank 0, and has values on rank {rank}.\n"
+                    "  Every rank starts from rank 0's values, so load the weights there."
+                )
+    return {id(tensor) for tensor, meta in zip(tensors.values(), first, strict=True) if meta}
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[dict[str, Tensor], str, Tensor]]:
@@ -77,6 +98,9 @@ class _Initialiser:
         self.values: dict[int, Tensor] = {}  # of meta tensors: a shard, or a whole buffer
         self.paths = {module: path for path, module in model.named_modules()}
         self.inits: dict[nn.Module, Init | None] = {}
+        self.unset = _meta_on_first_rank(model, peers)
+        self.adapters = adapter_starts(model, self.unset, has_init=init is not None)
+        self.constructed = Constructed(model)
 
     def run(self) -> None:
         self._inherit(self.model, None)
@@ -91,10 +115,12 @@ class _Initialiser:
 
     def _visit(self, module: nn.Module) -> None:
         family = list(module.modules())
-        if not any(tensor.is_meta for member in family for *_, tensor in _tensors(member)):
+        if not any(
+            id(tensor) in self.unset for member in family for *_, tensor in _tensors(member)
+        ):
             return
         small = sum(p.nbytes for p in module.parameters()) <= self.limit
-        if small or self._adjusts_children(module):
+        if small or module in self.adapters or self._adjusts_children(module):
             self._build(_children_first(module))
             return
         for child in module.children():
@@ -103,8 +129,8 @@ class _Initialiser:
 
     def _adjusts_children(self, module: nn.Module) -> bool:
         """Try a module's initialiser while its children are meta, to see if it writes to them."""
-        below = [t for child in module.children() for t in child.parameters() if t.is_meta]
-        if not below or not all(tensor.is_meta for tensor in module.parameters()):
+        below = [t for child in module.children() for t in child.parameters()]
+        if not below or not self.unset.issuperset(map(id, module.parameters())):
             return False
         before = [_torch.version_of(tensor) for tensor in below]
         self._initialise(module)
@@ -128,9 +154,12 @@ class _Initialiser:
                 table[name] = fresh[id(tensor)]
             for module in modules:
                 self._initialise(module)
+            for module in modules:  # last, as the model's own initialiser takes them for its layers
+                for start in self.adapters.get(module, ()):
+                    start()
             for module, table, name, tensor in entries:
-                if tensor.is_meta and id(tensor) not in self.values:
-                    self._keep(f"{self.paths[module]}.{name}".lstrip("."), tensor, table[name])
+                if id(tensor) in self.unset and id(tensor) not in self.values:
+                    self._keep(module, name, tensor, table[name])
         finally:
             for _, table, name, tensor in entries:
                 table[name] = tensor
@@ -139,10 +168,13 @@ class _Initialiser:
         blank = torch.full_like(like, _unwritten(like.dtype), device=self.device)
         return nn.Parameter(blank, like.requires_grad) if isinstance(like, nn.Parameter) else blank
 
-    def _keep(self, name: str, original: Tensor, value: Tensor) -> None:
-        if value.is_meta or _is_unwritten(value):
+    def _keep(self, module: nn.Module, name: str, original: Tensor, value: Tensor | None) -> None:
+        if value is None or value.is_meta or _is_unwritten(value):
+            value = self.constructed.value(module, name, original)
+        if value is None:
+            path = f"{self.paths[module]}.{name}".lstrip(".")
             raise InputError(
-                f"'{name}' is on the meta device, and nothing gave it values.\n"
+                f"'{path}' is on the meta device, and nothing gave it values.\n"
                 "  Give its module a reset_parameters(), or pass shard(init=...), which is called "
                 "with each module."
             )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from opbuild import _torch
+from opbuild.deepcompile.sharding.lending import engine_in, gather_whole, params_in
 from opbuild.deepcompile.sharding.registry import engine_of, find_engine, param_of
 from opbuild.errors import InputError, UnsupportedError
 
@@ -39,15 +40,16 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
 
     With `rank0_only`, the other ranks get an empty dict and spare their memory.
     """
-    engine = engine_of(model)
+    # A model in its own right may be part of the sharded one, as after peft's merge_and_unload().
+    engine = (hasattr(model, "save_pretrained") and engine_in(model)) or engine_of(model)
     engine.lost_writes.check()
     engine.agree("full_state_dict()")
     wanted = engine.peers.rank == 0 or not rank0_only
     state = model.state_dict(keep_vars=True)
     wholes: dict[int, Tensor] = {}  # tied weights stay one tensor
     with torch.no_grad():
-        for param in engine.params:
-            whole = engine.whole(param)
+        for param in params_in(model):
+            whole = gather_whole(param)
             if wanted:
                 wholes[id(param.parameter)] = whole.to("cpu", copy=True)
     if not wanted:
