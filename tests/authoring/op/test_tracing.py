@@ -184,3 +184,20 @@ def test_an_edited_helper_is_not_served_from_the_compilers_cache(tmp_path):
     variables = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     said = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
     assert said.splitlines() == ["2.0 0", "2.0 1", "3.0 1"]
+
+
+@pytest.mark.gpu
+def test_inductor_keeps_writes_layouts_and_gradients_right():
+    def model(add, multiply, x, y):
+        packed = x.detach().T * 2
+        add(packed[:2], packed[2:])
+        add(packed[0], packed[0])
+        return multiply(x.T + 1, y) * packed
+
+    add = make(accumulate, device="cuda", mutates_args=["total"])
+    multiply = with_kernel_backward(device="cuda")
+    compiled = torch.compile(model, fullgraph=True)
+    x, y = randn(5, 4, device="cuda"), randn(4, 5, device="cuda")
+    found = gradients(lambda x, y: compiled(add, multiply, x, y), x, y)
+    assert_close(found, gradients(lambda x, y: model(accumulate, product, x, y), x, y))
+    assert (len(add.calls), len(multiply.calls)) == (1, 2)
