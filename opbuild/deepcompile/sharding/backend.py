@@ -33,7 +33,7 @@ from opbuild.deepcompile.passes.verify import verify
 from opbuild.deepcompile.planning.footprint import Footprint, measure
 from opbuild.deepcompile.runtime import is_backend_inductor
 from opbuild.deepcompile.sharding import graph_ops
-from opbuild.deepcompile.sharding.lost_writes import GatheredWeight
+from opbuild.deepcompile.sharding.lost_writes import mark_gathered
 from opbuild.deepcompile.sharding.registry import locate
 
 _INDUCTOR = {
@@ -95,7 +95,7 @@ def _watching(compiled: Callable[..., Any], returned: dict[int, int], *inputs: A
     for position, shard in returned.items():
         engine, index = locate(inputs[shard])
         engine.lost_writes.watch(engine.params[index].name, outputs[position])
-        outputs[position].__class__ = GatheredWeight
+        mark_gathered(outputs[position], engine.params[index].parameter)
     return outputs
 
 

@@ -292,6 +292,8 @@ class Engine:
         self._in_backward = False
         self._view.return_gradients(self.peers.world > 1 or self.defers)
         self.planner.finish_backward()
+        if self._boundary:
+            self._view.run_hooks()
 
     def _flush(self, deferred: bool) -> None:
         self._view.lend_gradients()

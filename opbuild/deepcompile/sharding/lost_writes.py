@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from opbuild import _torch
 from opbuild.errors import UnsupportedError
+
+_PARAMETER = "_deepcompile_parameter"
 
 
 class GatheredWeight(Tensor):
@@ -16,22 +17,21 @@ class GatheredWeight(Tensor):
 
     __torch_function__ = _torch.disabled_torch_function
 
-    def _refuse(self) -> NoReturn:
-        raise UnsupportedError(
-            "After shard(), a module's weight is a gathered copy, so this change would be lost.\n"
-            "  Make it before shard(), or through parameters(), or use fully_shard()."
-        )
-
-    def __setattr__(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
-            self._refuse()
-        elif name == "requires_grad":
-            self.requires_grad_(bool(value))
+            raise UnsupportedError(
+                "A sharded module's weight is a gathered copy, so its new .data would be lost.\n"
+                "  Set it before sharding, or copy values in with load_state_dict()."
+            )
+        if name == "requires_grad":
+            self.requires_grad_(value)
         else:
             super().__setattr__(name, value)
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
-        return self if mode == self.requires_grad and torch.is_grad_enabled() else self._refuse()
+        """Freezes or thaws the parameter, from the next read on."""
+        vars(self)[_PARAMETER].requires_grad_(mode)
+        return self
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
@@ -42,6 +42,11 @@ class GatheredWeight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().__reduce_ex__(protocol)
+
+
+def mark_gathered(weight: Tensor, parameter: Tensor) -> Tensor:
+    weight.__class__, vars(weight)[_PARAMETER] = GatheredWeight, parameter
+    return weight
 
 
 class LostWrites:

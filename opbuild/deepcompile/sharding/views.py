@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from opbuild import _torch
 from opbuild.deepcompile.sharding.params import Param, local
 from opbuild.deepcompile.sharding.shard_grad import Owner, ShardGrad
-from opbuild.errors import InputError
+from opbuild.errors import InputError, UnsupportedError
 
 
 class FlatView:
@@ -36,6 +36,9 @@ class FlatView:
         for param in self._params if incomplete else ():
             ShardGrad.mark(param.shard.grad, self._owner())
 
+    def run_hooks(self) -> None:
+        """After a backward pass whose gradients are complete."""
+
 
 class DTensorView(FlatView):
     def __init__(self, params: Sequence[Param], owner: Owner) -> None:
@@ -46,7 +49,7 @@ class DTensorView(FlatView):
 
     def refresh(self) -> bool:
         for param in self._params:
-            _check_in_place(param)
+            _check(param)
             param.shard.requires_grad_(param.dtensor.requires_grad)
         before = self._versions
         self._versions = [_torch.version_of(param.dtensor) for param in self._params]
@@ -72,6 +75,12 @@ class DTensorView(FlatView):
                 param.dtensor.grad = param.wrap(flat.add_(theirs))
             self._grad_versions[param] = _torch.version_of(param.dtensor.grad)
 
+    def run_hooks(self) -> None:
+        for dtensor in (param.dtensor for param in self._params):
+            if dtensor._post_accumulate_grad_hooks and dtensor.grad is not None:
+                for hook in list(dtensor._post_accumulate_grad_hooks.values()):
+                    hook(dtensor)
+
 
 def show_as_dtensor(param: Param) -> None:
     """Put a DTensor in the shard's place, with the attributes that the user had set."""
@@ -90,7 +99,12 @@ def show_as_dtensor(param: Param) -> None:
         module._parameters[attribute] = param.dtensor
 
 
-def _check_in_place(param: Param) -> None:
+def _check(param: Param) -> None:
+    if param.dtensor._backward_hooks:
+        raise UnsupportedError(
+            f"'{param.name}' has a hook from register_hook(), but autograd never sees its gradient."
+            "\n  Use register_post_accumulate_grad_hook(), or edit .grad after backward()."
+        )
     shares = local(param.dtensor).untyped_storage() is param.shard.untyped_storage()
     if not shares or any(m._parameters.get(name) is not param.dtensor for m, name in param.owners):
         raise InputError(

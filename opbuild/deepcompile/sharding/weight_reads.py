@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from opbuild import _torch
-from opbuild.deepcompile.sharding.lost_writes import GatheredWeight
+from opbuild.deepcompile.sharding.lost_writes import mark_gathered
 from opbuild.deepcompile.sharding.params import Param
 from opbuild.deepcompile.sharding.registry import ENGINE, LENT, locate, param_of
 
@@ -60,9 +60,7 @@ def _read_eagerly(module: nn.Module, name: str) -> Any:
         if not (engine.is_running() or _is_in_a_forward()):
             return parameter
         shard = param_of(parameter).shard.requires_grad_(parameter.requires_grad)
-    weight = _Gather.apply(shard)  # type: ignore[no-untyped-call]
-    weight.__class__ = GatheredWeight
-    return weight
+    return mark_gathered(_Gather.apply(shard), parameter)
 
 
 def _gathering_property(

@@ -115,6 +115,18 @@ def test_outside_forward_a_weight_is_its_parameter(group):
 
 
 @on_ranks(2)
+def test_a_hook_on_a_parameter_runs_or_is_refused(group):
+    sharded, plain = pair(net(), mesh=mesh_of(group))
+    seen = []
+    sharded.head.weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+    backward_both(sharded, plain, group)
+    torch.testing.assert_close([grad.full_tensor() for grad in seen], [plain.head.weight.grad])
+    sharded.head.weight.register_hook(print)
+    with pytest.raises(UnsupportedError, match="register_hook"):
+        sharded(tokens(0))
+
+
+@on_ranks(2)
 def test_adafactor_and_weight_averaging_match_one_process(group):
     sharded, plain = pair(net(), mesh=mesh_of(group))
     averages = [torch.optim.swa_utils.AveragedModel(model) for model in (sharded, plain)]

@@ -96,9 +96,11 @@ def test_no_change_to_a_gathered_weight_is_lost_in_silence():
     model[0].weight.data[0].zero_()
     with pytest.raises(UnsupportedError, match=r"'0\.weight' was changed in place"):
         torch.optim.SGD(model.parameters()).step()
-    for name, value in (("data", torch.zeros(3, 7)), ("requires_grad", True)):
-        with pytest.raises(UnsupportedError, match="would be lost"):
-            setattr(model[1].weight, name, value)
+    with pytest.raises(UnsupportedError, match="would be lost"):
+        model[1].weight.data = torch.zeros(3, 7)
+    model[0].bias.requires_grad = False
+    model[1].weight.requires_grad_()
+    assert [param.requires_grad for param in model.parameters()] == [True, False, True, False]
     total = torch.compile(lambda weight: weight.sum(), backend="eager", fullgraph=True)
     torch.testing.assert_close(total(model[0].weight).cpu(), layers()[0].weight.sum())
 
