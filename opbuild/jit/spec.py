@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import FrozenInstanceError, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ __all__ = ["BuildSpec", "Compiler"]
 
 
 # Each method that a dataclass generates is compiled at import, which every warm load waits for.
-@dataclass(frozen=True, init=False, repr=False, eq=False)
+@dataclass(init=False, repr=False, eq=False)
 class BuildSpec:
     """One build, fully described. Paths are absolute; only what they hold reaches the key."""
 
@@ -48,6 +48,12 @@ class BuildSpec:
         given = locals()
         vars(self).update({field: given[field] for field in BuildSpec.__dataclass_fields__})
 
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __delattr__(self, name: str) -> None:
+        raise FrozenInstanceError(f"cannot delete field {name!r}")
+
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({fields})"
@@ -69,6 +75,10 @@ class BuildSpec:
         """The name and the variant, for messages."""
         variant = ", ".join(f"{name}={value}" for name, value in self.defines)
         return f"{self.name!r} ({variant})" if variant else repr(self.name)
+
+
+# It is frozen by its own methods, and a dataclass that derives from it must be too.
+vars(BuildSpec)["__dataclass_params__"].frozen = True
 
 
 class Compiler:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from opbuild.errors import BuildError
@@ -26,7 +26,15 @@ Json = dict[str, Any]
 
 
 def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    return digest_of(canonical(value))
+
+
+def canonical(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()
+
+
+def digest_of(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:32]
 
 
 def checksum(path: str | os.PathLike[str]) -> str:
@@ -132,29 +140,36 @@ def header_paths(spec: BuildSpec, watched: Mapping[str, Any]) -> dict[str, str]:
     labels: dict[str, str] = {}
     for label, root in search_roots(spec, watched.get("folders", ())).items():
         labels.setdefault(root, label)
-    system = watched["system_headers"].splitlines()
-    system_tops = {name.partition("/")[0] for name in system}
     # Most folders hide none of the hundreds of system headers, which one listing shows.
-    hiding, tops = [], set()
-    for root, label in labels.items():
-        try:
-            here = {"..", ".", *os.listdir(root)}
-        except PermissionError:
-            here = system_tops
-        except OSError:
-            continue
-        else:
-            # Images and cluster modules put the toolkit on CPATH. That hides no system header.
-            if not label.startswith("source") and any(marks <= here for marks in _SYSTEM_MARKS):
-                continue
-        if common := here & system_tops:
-            hiding.append(root)
-            tops |= common
-    system = [name for name in system if name.partition("/")[0] in tops] if tops else []
+    listings = {root: _listing(root, label.startswith("source")) for root, label in labels.items()}
+    hiding = [root for root, here in listings.items() if here != set()]
+    system = _starting_with(watched["system_headers"], listings.values())
     for roots, names in ((list(labels), own), (hiding, system)):
         for root, name, path in files_in(roots, names):
             found[f"{labels[root]}/{name}"] = path
     return found
+
+
+def _listing(root: str, holds_a_source: bool) -> set[str] | None:
+    """The names in a folder by which it could hide a system header. None if it will not say."""
+    try:
+        here = {"..", ".", *os.listdir(root)}
+    except OSError as error:
+        return None if isinstance(error, PermissionError) else set()
+    # Images and cluster modules put the toolkit on CPATH. That hides no system header.
+    is_system = not holds_a_source and any(marks <= here for marks in _SYSTEM_MARKS)
+    return set() if is_system else here
+
+
+def _starting_with(lines: str, listings: Collection[set[str] | None]) -> list[str]:
+    """The names whose first part is in one of the listings."""
+    if None in listings:
+        return lines.splitlines()
+    tops = {name for here in listings for name in here or ()}
+    text = f"\n{lines}"
+    if len(tops) < 32 and not any(f"\n{top}" in text for top in tops):
+        return []  # Quicker than splitting them.
+    return [name for name in lines.splitlines() if name.partition("/")[0] in tops]
 
 
 def files_in(folders: Sequence[str], names: Sequence[str]) -> list[tuple[str, str, str]]:

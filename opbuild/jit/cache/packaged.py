@@ -32,7 +32,7 @@ def running_file(bundle: Path) -> str | None:
     return None
 
 
-def require_trusted(bundle: Path, inside: Iterable[Path], running: str) -> None:
+def require_trusted(bundle: Path, inside: Iterable[str], running: str) -> None:
     """Raise CacheError if somebody can change the bundle who cannot change the running file."""
     users, groups = trust.related()
     ways = {running, os.path.realpath(running)}
@@ -48,12 +48,12 @@ def require_trusted(bundle: Path, inside: Iterable[Path], running: str) -> None:
                 return
             if info.st_mode & stat.S_IWGRP:
                 groups.add(info.st_gid)
-    paths = [str(bundle), *map(str, inside)]
+    paths = [str(bundle), *inside]
     folders = {folder for path in paths for folder in trust.above(os.path.realpath(path))}
     trust.require_closed(bundle, paths, folders - passed, users, groups)
 
 
-def code_checksum(library: Path) -> str | None:
+def code_checksum(library: str | Path) -> str | None:
     """Of an ELF file's code and data, which patchelf and strip leave as they are."""
     with open(library, "rb") as file:
         if file.read(6) != b"\x7fELF\x02\x01":  # 64 bits, little-endian

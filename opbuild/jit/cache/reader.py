@@ -6,6 +6,7 @@ import contextlib
 import json
 import logging
 import os
+import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -45,41 +46,67 @@ def index_dir(root: Path, recipe: Json) -> Path:
     return root / f"{_shelf(recipe)}index/{key.digest(recipe)}"
 
 
-def read_json(path: Path) -> Json | None:
-    """A JSON object, or None if the file is absent or damaged."""
+def _read(path: str | Path) -> bytes:
+    """Empty if it cannot be read. A pipe in a file's place must not hold up the load."""
+    blocks = []
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            value = json.loads(file.read() or b"")
-    except (OSError, ValueError, RecursionError):
+        file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            while block := os.read(file, 1 << 16):
+                blocks.append(block)
+        finally:
+            os.close(file)
+    except OSError:
+        return b""
+    return b"".join(blocks)
+
+
+def _parsed(text: bytes) -> Json | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
 
 
-def list_dir(folder: Path) -> list[Path]:
+def read_json(path: str | Path) -> Json | None:
+    """A JSON object, or None if the file is absent or damaged."""
+    return _parsed(_read(path))
+
+
+def _names_in(folder: str | Path) -> list[str]:
     try:
-        return [folder / name for name in sorted(os.listdir(folder))]
+        return sorted(os.listdir(folder))
     except OSError:
         return []
+
+
+def list_dir(folder: Path) -> list[Path]:
+    return [folder / name for name in _names_in(folder)]
 
 
 def _is_record(record: Json) -> bool:
     return all(isinstance(record.get(name), kind) for name, kind in _RECORD_FIELDS.items())
 
 
-def _last_used(path: Path) -> int:
+def _last_used(path: str) -> int:
     try:
-        return path.stat().st_mtime_ns
+        return os.stat(path).st_mtime_ns
     except OSError:
         return 0
 
 
-def _watch_lists(paths: list[Path], targets: list[str]) -> Iterator[tuple[Path, Json]]:
+def _watch_lists(paths: list[str], targets: list[str]) -> Iterator[tuple[str, Json]]:
     """Index records, those for these targets first, each read only when it is asked for."""
     others = []
     for path in paths:
-        record = read_json(path)
-        # A record is named by its digest, which exposes damage.
-        if record and path.name == f"{key.digest(record)}.json" and _is_record(record):
+        text = _read(path)
+        record = _parsed(text)
+        if not record or not _is_record(record):
+            continue
+        # A record is named by its digest, which exposes damage. Most are stored as it needs them.
+        name = path.rpartition("/")[2]
+        if name == f"{key.digest_of(text)}.json" or name == f"{key.digest(record)}.json":
             if record["targets"] == targets:
                 yield path, record
             else:
@@ -87,13 +114,17 @@ def _watch_lists(paths: list[Path], targets: list[str]) -> Iterator[tuple[Path, 
     yield from others
 
 
-def read_manifest(entry: Path) -> Json | None:
-    """An entry's manifest, if it is of our format and names only files directly in the entry."""
-    manifest = read_json(entry / MANIFEST)
+def read_manifest(entry: Path, expected: list[Json] | None = None) -> Json | None:
+    """An entry's manifest, if it is of our format and names only files directly in the entry.
+
+    `expected` is what the caller has just worked out the entry's key from.
+    """
+    manifest = read_json(f"{entry}/{MANIFEST}")
     if manifest is None or not is_manifest(manifest):
         return None
-    entry_key = key.entry_key(manifest["recipe"], manifest["watched"], manifest["headers"])
-    return manifest if entry.name.endswith(f"-{entry_key}") else None
+    parts = [manifest["recipe"], manifest["watched"], manifest["headers"]]
+    whole = parts == expected or entry.name.endswith(f"-{key.entry_key(*parts)}")
+    return manifest if whole else None
 
 
 def is_manifest(value: Json) -> bool:
@@ -109,19 +140,21 @@ def is_manifest(value: Json) -> bool:
     )
 
 
-def verified_artifact(entry: Path, installed: bool = False) -> Path | None:
+def verified_artifact(
+    entry: Path, expected: list[Json] | None = None, installed: bool = False
+) -> Path | None:
     """An entry's artifact, if all its files are whole.
 
     An installer may have made those of an `installed` entry links, and rewritten its library.
     """
-    manifest = read_manifest(entry)
+    manifest = read_manifest(entry, expected)
     if manifest is None or (entry.is_symlink() and not installed):
         return None
     try:
-        for name, expected in manifest["files"].items():
-            path = entry / name
-            is_file = path.is_file() and (installed or not path.is_symlink())
-            if is_file and key.checksum(path) == expected:
+        for name, checksum in manifest["files"].items():
+            path = f"{entry}/{name}"
+            is_file = stat.S_ISREG(os.stat(path, follow_symlinks=installed).st_mode)
+            if is_file and key.checksum(path) == checksum:
                 continue
             if is_file and installed and name == manifest["artifact"]:
                 from opbuild.jit.cache import packaged
@@ -147,7 +180,8 @@ def find(
 
     `shipped`: the folder is a bundle that came with the op.
     """
-    paths = list_dir(index_dir(root, recipe))
+    index = index_dir(root, recipe)
+    paths = [f"{index}/{name}" for name in _names_in(index)]
     if len(paths) > 1:
         # The record that served last is nearly always the one, however many edits came before.
         paths.sort(key=_last_used, reverse=True)
@@ -156,7 +190,7 @@ def find(
             continue
         headers = key.header_checksums(spec, watched)
         entry = entry_dir(root, spec, recipe, key.entry_key(recipe, watched, headers))
-        if artifact := _trusted_artifact(root, entry, shipped):
+        if artifact := _trusted_artifact(root, entry, [recipe, watched, headers], shipped):
             if note_use:
                 mark_used(entry)
                 if path != paths[0]:
@@ -164,16 +198,15 @@ def find(
             yield artifact
 
 
-def _trusted_artifact(root: Path, entry: Path, shipped: bool) -> Path | None:
-    if not (files := list_dir(entry)):
+def _trusted_artifact(root: Path, entry: Path, expected: list[Json], shipped: bool) -> Path | None:
+    if not (names := _names_in(entry)):
         return None
-    inside = [entry.parent, entry, *files]
-    if entry.parent.parent.name == "objects":
-        inside.append(entry.parent.parent)
+    way = [folder for folder in trust.above(str(entry)) if len(folder) > len(str(root))]
+    inside = [*way, str(entry), *(f"{entry}/{name}" for name in names)]
     refusal = None
     try:
         trust.require_trusted(root, inside)
-        if artifact := verified_artifact(entry):
+        if artifact := verified_artifact(entry, expected):
             return artifact
     except CacheError as error:
         refusal = error
@@ -182,7 +215,7 @@ def _trusted_artifact(root: Path, entry: Path, shipped: bool) -> Path | None:
 
         if running := packaged.running_file(root):
             packaged.require_trusted(root, inside, running)
-            if artifact := verified_artifact(entry, installed=True):
+            if artifact := verified_artifact(entry, expected, installed=True):
                 return artifact
             refusal = None
     if refusal:
@@ -191,7 +224,7 @@ def _trusted_artifact(root: Path, entry: Path, shipped: bool) -> Path | None:
     return None
 
 
-def mark_used(path: Path) -> None:
+def mark_used(path: str | Path) -> None:
     """Tell pruning and later lookups that something is wanted. A read-only cache goes without."""
     with contextlib.suppress(OSError):
         os.utime(path)

@@ -190,5 +190,5 @@ def write_index(root: Path, recipe: Json, watched: Json) -> None:
         # Pruning removes an index folder that it finds empty.
         with contextlib.suppress(FileNotFoundError):
             path = make_dir(root, folder) / f"{key.digest(watched)}.json"
-            write_file(root, path, json.dumps(watched).encode())
+            write_file(root, path, key.canonical(watched))
             return

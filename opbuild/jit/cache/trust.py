@@ -14,7 +14,7 @@ from opbuild.errors import CacheError
 _ACL_USER, _ACL_GROUP = 0x02, 0x08
 
 
-def require_trusted(root: Path, inside: Iterable[Path] = ()) -> None:
+def require_trusted(root: Path, inside: Iterable[str | Path] = ()) -> None:
     """Raise CacheError if an unrelated user can write `root`, the way to it, or these paths."""
     folders = {*above(str(root)), *above(os.path.realpath(root))}
     require_closed(root, [str(root), *map(str, inside)], folders, *related())

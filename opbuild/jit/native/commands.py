@@ -179,12 +179,16 @@ class Commands:
             runtime = shared[0] if sharing else static
             command += [str(runtime), "-Wl,--exclude-libs,libcudart_static.a"]
             command += ["-L", str(toolkit.library_dir), "-L", str(toolkit.library_dir / "stubs")]
-            # The loader reads from the local symbols which torch namespaces a library defines.
-            debugged = self.debug or {"-g", "-G", "--debug"} & {*spec.cxx_args, *spec.nvcc_args}
-            if not debugged and not spec.links_torch:
-                command.append("-Wl,-x")  # The runtime's local symbols are a third of the file.
+            # The runtime's symbols are two fifths of the file, which each load reads. The loader
+            # learns from an op's own symbols which torch namespaces it defines.
+            if not self._has_debug_info(objects) and not spec.links_torch:
+                command.append("-Wl,-x" if flags.link_more(spec.ldflags) else "-s")
             command += ["-ldl", "-lrt", "-lpthread"]
         return command
+
+    def _has_debug_info(self, objects: Sequence[str]) -> bool:
+        files = filter(Path.is_file, (self.folder / name for name in objects))
+        return any(b".debug_info\0" in file.read_bytes() for file in files)
 
     def device_link(self, objects: Sequence[str]) -> list[str] | None:
         """The extra step that separately compiled device code needs."""
