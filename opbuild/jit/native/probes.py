@@ -80,7 +80,8 @@ def _added_folders(commands: Commands, said: str) -> list[str]:
             absent = [folder for folder in absent if f'"{folder}"' not in bare]
         searched += absent
     known = {*tools.host.include_dirs, *tools.nvcc_host.include_dirs}
-    named = [*key.search_roots(commands.spec).values(), key.BINDING_DIR, *commands.system_dirs]
+    named = [*key.search_roots(commands.spec).values(), key.BINDING_DIR]
+    named += map(str, commands.system_dirs)
     known.update(map(os.path.realpath, named))
     added = [f for f in searched if os.path.isabs(f) and os.path.realpath(f) not in known]
     # To the toolchain's own probe, a folder that CXX names looks like the system's.
