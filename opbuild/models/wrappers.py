@@ -13,8 +13,8 @@ import torch
 
 from opbuild import _torch
 from opbuild.errors import InputError, UnsupportedError
+from opbuild.models.fused import layout
 from opbuild.models.fused.forward import row_major
-from opbuild.models.fused.layout import reorder
 from opbuild.models.graphs.model_runner import ModelRunner
 from opbuild.models.graphs.runner import GraphStats
 
@@ -31,8 +31,15 @@ def _class_method(model: torch.nn.Module, name: str, /, *args: Any, **kwargs: An
     return getattr(type(model), name)(model, *args, **kwargs)
 
 
+def _convolutions(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [each for each in model.modules() if isinstance(each, torch.nn.Conv2d)]
+
+
 def _unet_method(model: torch.nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Return the sample in the usual layout, so that `view` works on it as before."""
+    if not torch.compiler.is_compiling():
+        for conv in _convolutions(model):
+            layout.take(conv)
     result = _class_method(model, name, *args, **kwargs)
     has_residuals = type(result) is tuple and not isinstance(next(iter(result), None), torch.Tensor)
     return result if has_residuals else row_major(result)
@@ -265,6 +272,6 @@ class GraphedUNet(GraphedModel):
     def __init__(self, unet: torch.nn.Module, enable_cuda_graph: bool = True) -> None:
         super().__init__(unet, enable_cuda_graph)
         self._add_runner("forward", _unet_method)
-        for weight in self.wrapped.parameters():
-            if weight.dim() == 4:
-                reorder(weight, torch.channels_last)
+        for conv in _convolutions(self.wrapped):
+            if layout.manage(conv):
+                layout.reorder(conv.weight, torch.channels_last)

@@ -130,7 +130,7 @@ def _leave_compiled_blocks(model: nn.Module, names: list[str]) -> None:
     for block in [each for each in _repeated[model] if vars(each).get(RUNNER_SLOT)]:
         for module in block.modules():
             if type(forward := vars(module).get("forward")) is FusedForward:
-                forward.remove("torch.compile has it")
+                forward._remove("torch.compile has it")
         _repeated[model].discard(block)
 
 
@@ -172,7 +172,7 @@ class FusedForward:
         """`torch.export` reads this from a model's `forward`."""
         return self.__wrapped__.__code__
 
-    def remove(self, reason: str | None = None) -> None:
+    def _remove(self, reason: str | None = None) -> None:
         """Give the module its own `forward` back, under a hook too."""
         self.fused, self.keeps_layout, self._why_removed = None, False, reason
         attributes = getattr(self.module(), "__dict__", {})
@@ -181,7 +181,7 @@ class FusedForward:
         elif attributes.get(_WRAPPED) is self:
             attributes[_WRAPPED] = self.__wrapped__
 
-    def why_stock(self) -> str | None:
+    def _why_stock(self) -> str | None:
         """Say what has come about since `fuse` that has the stock code run."""
         module, inlined = self.module(), getattr(self.fused, "inlined", ())
         if module is None or self.fused is None or inlined is None:

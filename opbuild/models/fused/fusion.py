@@ -38,13 +38,13 @@ class Fusion:
             return value
         # A block steps aside, and comes back, as the library's code is changed.
         blocks = zip(vars(self)["replaced"], self._forwards, strict=False)
-        aside = {path: reason for path, forward in blocks if (reason := forward.why_stock())}
+        aside = {path: reason for path, forward in blocks if (reason := forward._why_stock())}
         return value | aside if name == "left" else {k: value[k] for k in value if k not in aside}
 
     def undo(self) -> None:
         """Give back the stock code and the weights' layout, keeping the user's changes since."""
         for forward in self._forwards:
-            forward.remove()
+            forward._remove()
         for conv in self._reordered:
             layout.release(conv)
         self._forwards, self._reordered, self.active = [], [], False

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from opbuild.models.fused import layout
 from opbuild.models.fused.forward import is_inlined, is_stock, is_untouched, stock_name
+from opbuild.models.fused.library_code import is_torchs
 from opbuild.models.fused.ops import spatial_op
 
 if TYPE_CHECKING:
@@ -37,7 +38,12 @@ _ACTIVATIONS = {
 def activation_name(module: Module) -> str | None:
     """What the spatial op calls this activation, if it has it."""
     path = stock_name(type(module)) or ""
-    return _ACTIVATIONS[path] if path in _ACTIVATIONS and is_stock(module, path) else None
+    if path not in _ACTIVATIONS or not is_stock(module, path):
+        return None
+    # transformers' GELU calls whatever function it was given.
+    return (
+        _ACTIVATIONS[path] if "act" not in vars(module) or is_torchs(module.act, "gelu") else None
+    )
 
 
 def is_inactive(dropout: Module) -> bool:

@@ -1,7 +1,7 @@
 """Keeps a convolution's weight channels-last only for as long as nobody else could mind.
 
 The kernels need that layout, and there is no room for a second copy. So the one copy goes back to
-row-major when `state_dict`, an adapter or a pruner reaches for it, and the next fused call turns
+row-major when `state_dict`, an adapter or a pruner reaches for it, and the next call turns
 it again, unless that would part it from a tensor that shares its memory.
 """
 
@@ -45,7 +45,7 @@ def release(conv: nn.Module) -> None:
 
 
 def give_back(conv: object, *_: object) -> None:
-    """Make a managed weight row-major until a fused call takes it again."""
+    """Make a managed weight row-major until a call takes it again."""
     if _is_managed(conv):
         _reorder_in_use(vars(conv)["_parameters"].get("weight"), torch.contiguous_format)
 

@@ -50,19 +50,17 @@ class Code:
                 self._follow(pkgutil.resolve_name(owner), name)
             except (ImportError, AttributeError):
                 self.replaced = path
+        parts = [_text(*part) if type(part) is tuple else part for part in self._parts]
+        self.digest = (
+            None if None in parts else hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+        )
+        """The same on every version of Python. None if some of the text cannot be had."""
+        self.is_checked = not self.replaced and (
+            self._library == "torch" or self.digest in _CHECKED
+        )
 
     def holds(self) -> bool:
         return self._values == list(map(getattr, self._owners, self._names, _NONE))
-
-    @functools.cached_property
-    def digest(self) -> str | None:
-        """The same on every version of Python. None if some of the text cannot be had."""
-        parts = [_text(*part) if type(part) is tuple else part for part in self._parts]
-        return None if None in parts else hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
-
-    @functools.cached_property
-    def is_checked(self) -> bool:
-        return not self.replaced and (self._library == "torch" or self.digest in _CHECKED)
 
     def _watch(self, owner: object, name: str) -> Any:
         self._owners.append(owner)
@@ -82,7 +80,7 @@ class Code:
             while value is not None:
                 self._read(value, owner, name)
                 value = getattr(value, "__wrapped__", None)
-        elif not _is_torchs(value, name):
+        elif not is_torchs(value, name):
             self.replaced = self.replaced or f"{owner.__name__}.{name}"
         elif isinstance(owner, type):
             self._read(value, owner, name)
@@ -95,7 +93,9 @@ class Code:
         if home is None or "utils" in home.__name__:
             return
         code = self._watch(function, "__code__")
-        self._parts += (f"{name}{self._watch(function, '__defaults__')}", (home, code))
+        defaults = self._watch(function, "__defaults__")
+        if self._library != "torch":
+            self._parts += (f"{name}{defaults}", (home, code))
         names = sorted({each for inner in _nested(code) for each in inner.co_names})
         found = {each: vars(home)[each] for each in names if each in vars(home)}
         uses_functional = "functional" in names or any(value is F for value in found.values())
@@ -122,7 +122,8 @@ def code_of(cls: type, inlined: tuple[str, ...] = ()) -> Code:
     return code
 
 
-def _is_torchs(value: Any, name: str) -> bool:
+def is_torchs(value: Any, name: str) -> bool:
+    """Whether this is the function that torch itself defines under this name."""
     if type(value) is FunctionType:
         return value.__name__ == name and value.__code__.co_filename.startswith(_TORCH_FOLDER)
     return type(value) is BuiltinFunctionType and value.__name__ == name

@@ -29,11 +29,12 @@ def check_activations():
 
 @torch.no_grad()
 def check():
-    """Run every sample model on trial and then as if checked. Return the code that they met."""
-    check_activations()
-    for is_checked in (lambda code: code._library == "torch", lambda code: True):
+    """Run every sample model as if checked, and then on trial. Return the code that they met."""
+    everything = mock.MagicMock(**{"__contains__.return_value": True})
+    for digests in (everything, ()):
+        library_code._codes.clear()
         with (
-            mock.patch.object(library_code.Code, "is_checked", property(is_checked)),
+            mock.patch.object(library_code, "_CHECKED", digests),
             mock.patch.object(layers, "fuses_gemms", lambda x: True),
         ):
             for name, (make, call) in MODELS.items():
@@ -43,6 +44,7 @@ def check():
                 # The sinusoids are one kernel, with no restatement to put on trial.
                 left = {path: why for path, why in fusion.left.items() if "time_proj" not in path}
                 assert left == {}, (name, left)
+    check_activations()
     return {cls.__name__: code for (cls, _), code in library_code._codes.items()}
 
 

@@ -13,6 +13,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import opbuild
+from opbuild.models import GraphedUNet
 from opbuild.models.fused import fuse, layers
 from tests.models import pipelines
 from tests.models.families.test_results import error, noise, unet_call
@@ -120,6 +121,14 @@ def test_forward_mode_derivatives_pass_through_convolutions():
         x = forward_ad.make_dual(*noise(2, 1, 32, 4, 4))
         found, expected = (forward_ad.unpack_dual(m(x, None)).tangent for m in (ours, stock))
     assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_wrapped_unet_is_saved_and_goes_back_to_channels_last(tmp_path):
+    unet = GraphedUNet(pipelines.unet())
+    save_file(unet.state_dict(), tmp_path / "unet")
+    call(unet)
+    assert f"{CONV}.weight" not in row_major(unet)
 
 
 def test_a_layout_that_the_user_chose_is_kept():

@@ -209,6 +209,14 @@ def test_another_function_registered_as_sdpa_runs(monkeypatch):
     assert error(call(ours), call(stock)) < 2e-5 < error(before, call(stock))
 
 
+def test_a_gelu_that_was_given_another_function_runs_it():
+    stock, ours = (pipelines.text_encoder(True, "gelu") for _ in range(2))
+    fuse(ours)
+    for model in (stock, ours):
+        model.text_model.encoder.layers[0].mlp.activation_fn.act = torch.tanh
+    assert error(CLIP[1](ours), CLIP[1](stock)) < 2e-5
+
+
 def test_a_digest_is_of_the_loaded_function_alone(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
