@@ -1,5 +1,7 @@
 """`opbuild new op`."""
 
+import os
+import shutil
 import subprocess
 import sys
 
@@ -16,6 +18,21 @@ def test_a_new_op_passes_its_own_tests(cli, tmp_path, device):
     run = cli("new", "op", "fused-scale", "--dir", "my ops")
     assert run.code == 0 and "python -m pytest './my ops/fused_scale'" in run.out
     assert "5 passed" in run_its_tests(tmp_path / "my ops" / "fused_scale", device)
+
+
+def test_its_wheel_is_listed_and_runs_without_a_compiler(cli, tmp_path):
+    cli("new", "op", "gated")
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check"]
+    subprocess.run([*build, "gated"], check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("gated/dist/*.whl")
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    program = (
+        "import opbuild, torch, gated; gated.gated.check(torch.randn(3), torch.randn(3));"
+        "print(*[e.distribution for e in opbuild.get_accelerator('cpu').op_builders()])"
+    )
+    bare = {**os.environ, "OPBUILD_CACHE_DIR": str(tmp_path / "empty"), "OPBUILD_NO_JIT": "1"}
+    said = subprocess.check_output([sys.executable, "-c", program], cwd="site", env=bare, text=True)
+    assert "gated" in said.split()
 
 
 @pytest.mark.usefixtures("nvcc")

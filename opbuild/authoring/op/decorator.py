@@ -114,7 +114,7 @@ class Operator(HasBuilders, Generic[P, R]):
         return function
 
     def fake(self, function: Function, /) -> Function:
-        """Give a function that allocates the results, for a body that reads its tensors' values."""
+        """Give a function that allocates the results, for a body that branches on values."""
         self._definition.custom_fake = function
         self._definition.revise()
         return function

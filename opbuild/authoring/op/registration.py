@@ -46,7 +46,7 @@ class Registration:
         }
         for key, implementation in implementations.items():
             library.impl(name, self._kernel(implementation), key)
-        torch.library.register_fake(definition.name, self._kernel(Definition.fake), lib=library)
+        torch.library.register_fake(definition.name, self._kernel(_fake), lib=library)
         library.impl(opaque, self._kernel(gradients.run_opaque), "CompositeExplicitAutograd")
         fake = self._kernel(gradients.fake_opaque)
         torch.library.register_fake(f"{namespace}::{opaque}", fake, lib=library)
@@ -101,6 +101,20 @@ def register(definition: Definition) -> Any:
         _torch.destroy_library(registered.pop(definition.name).library)
     registered[definition.name] = Registration(definition)
     return registered[definition.name].overload
+
+
+def _fake(definition: Definition, *arguments: Any) -> Any:
+    modes = [getattr(x, "fake_mode", None) for x in tensors_in(arguments)]
+    shapes = next((mode.shape_env for mode in modes if mode is not None), None)
+    pending = getattr(shapes, "pending_fresh_unbacked_symbols", [])
+    before = len(pending)
+    results = definition.fake(*arguments)
+    if len(pending) > before:
+        # A value that the body read, as by .item(), matters to the graph only as a result's size.
+        sizes = [size for x in tensors_in([results]) for size in x.shape if type(size) is not int]
+        shown = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
+        pending[before:] = [symbol for symbol in pending[before:] if symbol in shown]
+    return results
 
 
 def _body(definition: Definition, *arguments: Any) -> Any:

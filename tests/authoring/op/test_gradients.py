@@ -45,6 +45,14 @@ def test_the_gradient_is_the_bodys(run, body, use):
     assert len(op.calls) == 1
 
 
+def test_a_body_may_read_values_that_decide_no_shape(run):
+    def masked(x: Tensor, scale: Tensor) -> Tensor:
+        return x[x > 0].square().sum() * scale.item()
+
+    op, x, scale = make(masked), randn(6), torch.tensor(3.0)
+    assert_close(gradients(run(lambda x: op(x, scale)), x)[0], 6 * x.relu())
+
+
 def test_second_derivatives_and_forward_mode_are_right():
     x, y = randn(3, dtype=torch.float64), randn(3, dtype=torch.float64)
     for op in (make(product), with_kernel_backward()):
