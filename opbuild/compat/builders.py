@@ -46,7 +46,7 @@ def _recording(make: Callable[[Any], Extension]) -> Callable[[Any], Extension]:
 
     @functools.wraps(make)
     def builder(self: OpBuilder, *args: Any, **options: Any) -> Extension:
-        extension = make(self, *args, **options)
+        extension = make(self._installable(), *args, **options)
         if extension is not None and "opbuild_spec" not in vars(extension):
             vars(extension)["opbuild_spec"] = self._installable_spec()
         return extension
@@ -218,9 +218,11 @@ class OpBuilder(native.OpBuilder):
             twin = copy.copy(self)
             twin._probing = True
             with contextlib.suppress(Exception):
-                folders += flags.library_dirs(twin._flags("extra_ldflags"))
+                own = torch_spec.shell_words([*twin.extra_ldflags(), *twin.cxx_args()])
+                folders += flags.library_dirs(flags.anchored(own, self._folder_of("extra_ldflags")))
         link = [*(f"-L{folder}" for folder in folders), *probe.search_flags("extra_ldflags")]
-        failure = probe.link_failure(funcname, libraries, link, self._uses_cuda())
+        link += (f"-l{name}" for name in libraries)
+        failure = probe.link_failure(funcname, flags.anchored(link, Path.cwd()), self._uses_cuda())
         if failure is not None and verbose:
             log.warning("%s does not link: %s", funcname, failure)
         return failure is None

@@ -9,7 +9,7 @@ from pathlib import Path
 from opbuild import settings
 from opbuild.errors import ToolchainError
 from opbuild.jit import flags
-from opbuild.jit.native import tool_choice, toolchain
+from opbuild.jit.native import cuda_libraries, tool_choice, toolchain
 
 # Some builders probe at every load().
 _linked: set[tuple[str, ...]] = set()
@@ -26,22 +26,18 @@ def search_flags(method: str) -> list[str]:
     return [f"-I{Path(folder).absolute()}" for folder in flags.include_dirs(given)]
 
 
-def link_failure(
-    function: str, libraries: Sequence[str], ldflags: Sequence[str], cuda: bool
-) -> str | None:
-    """What the linker says against a function of these libraries, or None if it links."""
+def link_failure(function: str, ldflags: Sequence[str], cuda: bool) -> str | None:
+    """What the linker says against a call of the function, or None if it links."""
     try:
         tools = toolchain.find_toolchain(cuda)
     except ToolchainError as error:
         return str(error)
-    link = [*ldflags, *(f"-l{name}" for name in libraries)]
+    link = list(ldflags)
     if tools.toolkit:
         folder = tools.toolkit.library_dir
-        link += [f"-L{folder}", f"-L{folder / 'stubs'}"]
-        # NVIDIA's wheels have libcublas.so.13, and no libcublas.so.
-        for name in libraries:
-            if found := sorted(folder.glob(f"lib{name}.so*")):
-                link[link.index(f"-l{name}")] = str(found[0])
+        link = [*cuda_libraries.resolved(link, tools.toolkit), f"-L{folder}", f"-L{folder}/stubs"]
+        # A build links the runtime itself, and NVIDIA's wheels have it under no plain name.
+        link = ["-lcudart_static" if flag == "-lcudart" else flag for flag in link]
     question = (function, settings.text("LIBRARY_PATH"), *tools.host.command, *link)
     if question in _linked:
         return None
