@@ -205,11 +205,12 @@ OPBUILD_COLD_ inline PyObject* allocate_in_public(Call& call, PyObject* sizes, P
   return call.own(PyObject_Call(function, shape, options));
 }
 
-// A layout like one that is not contiguous. Torch keeps the order of the axes in memory. A stride
+// For a tensor that is not contiguous. Torch keeps the order of the axes in memory. A stride
 // of 0 says nothing of that order, so such an axis stays where it is.
-OPBUILD_COLD_ inline const int64_t* strides_like(const DLTensor& like, int64_t* room) {
+OPBUILD_COLD_ inline NewTensor empty_in_order_of(const DLTensor& like, DType dtype) {
   const int64_t *sizes = like.shape, *given = like.strides;
-  int64_t *strides = room, *order = room + like.ndim;  // Innermost first.
+  int64_t* strides = static_cast<int64_t*>(__builtin_alloca(2 * like.ndim * sizeof(int64_t)));
+  int64_t* order = strides + like.ndim;  // Innermost first.
   for (int i = 0; i < like.ndim; ++i) {
     const int axis = order[i] = like.ndim - 1 - i;
     for (int at = i, j = i - 1; j >= 0 && given[axis] != 0; --j) {
@@ -226,7 +227,7 @@ OPBUILD_COLD_ inline const int64_t* strides_like(const DLTensor& like, int64_t* 
     dense &= sizes[order[i]] == 1 || given[order[i]] == stride;
     stride *= sizes[order[i]];
   }
-  return dense ? given : strides;
+  return empty_strided(Sizes(sizes, like.ndim), Sizes(dense ? given : strides, like.ndim), dtype);
 }
 
 // Gives a host function the GIL back for a while.
@@ -307,11 +308,8 @@ inline NewTensor empty(Sizes sizes, DType dtype) {
 }
 
 inline NewTensor empty_like(const Tensor& like, DType dtype) {
-  const DLTensor& raw = like.dlpack();
-  detail::Buffer<int64_t> room(2 * raw.ndim);
-  const int64_t* strides =
-      like.is_contiguous() ? raw.strides : detail::strides_like(raw, room.items);
-  return empty_strided(like.sizes(), Sizes(strides, raw.ndim), dtype);
+  return like.is_contiguous() ? empty_strided(like.sizes(), like.strides(), dtype)
+                              : detail::empty_in_order_of(like.dlpack(), dtype);
 }
 
 }  // namespace opbuild
