@@ -125,11 +125,11 @@ def operator(
         records = {key: found for key, hint in hints.items() if (found := _record_in(hint))}
         known = {**dict.fromkeys(records, "Tensor?"), **(types or {})}
         signature = Signature(body, mutates_args, known, is_method=True)
-        record: Any = namedtuple("Call", signature.names)  # type: ignore[misc]
+        record = cast(Any, namedtuple)("Call", signature.names)
         flat, values = _flattened(signature, records)
         has_keywords = signature.positional < len(signature.names)
 
-        def reference(front: Op[Any], call: Call) -> Any:
+        def reference(front: Op[Any], call: Any) -> Any:
             return body(front, **call._asdict()) if has_keywords else body(front, *call)
 
         def compute(front: Op[Any], call: Call, *tensors: torch.Tensor | None) -> Any:

@@ -42,9 +42,10 @@ def _casts(definition: Definition, arguments: Arguments) -> Casts | None:
     key = definition.key(arguments)
     if (entry := definition.casts.get(key)) is None:
         check_types(definition.name, definition.signature.parameters, arguments)
-        kind = definition.device(arguments).type
+        place = definition.device(arguments).type
         eligible = any(x.dtype in _ELIGIBLE for x in tensors_in(arguments))
-        entry = kind if eligible and torch.amp.is_autocast_available(kind) else None, {}
+        applies = eligible and torch.amp.is_autocast_available(place)
+        entry = place if applies else None, dict[torch.dtype, Casts | None]()
         if key is not None:  # Sizes decide no dtype, so a new one needs no new rehearsal.
             entry = definition.casts.setdefault(family_of(arguments, strided=False)[0], entry)
         remember(definition.casts, key, entry)

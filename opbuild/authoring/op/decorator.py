@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib
 import inspect
 import re
+import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar
 
 from opbuild.authoring.builder import HasBuilders, OpBuilder
 from opbuild.authoring.op import comparing, eager, registration
@@ -96,11 +97,11 @@ class Operator(HasBuilders, Generic[P, R]):
         """The builder of the op's own kernels, for each device type."""
         return self._definition.kernels.builders
 
-    @overload
+    @typing.overload
     def backward(self, function: str, /) -> Callable[[Function], Function]: ...
-    @overload
+    @typing.overload
     def backward(self, function: Function, /) -> Function: ...
-    def backward(self, function: Any, /, _device_type: str | None = None) -> Any:
+    def backward(self, function: Any, /) -> Any:
         """Give a faster gradient than autograd of the body: `@f.backward`, `@f.backward("cuda")`.
 
         The function takes a gradient for each result, then the op's arguments, and returns a
@@ -108,8 +109,11 @@ class Operator(HasBuilders, Generic[P, R]):
         the sources for this device export), `result`, and `needed` (the names that need one).
         """
         if isinstance(function, str):
-            return lambda given: self.backward(given, function)  # type: ignore[call-overload]
-        self._definition.backwards[_device_type] = Backward(self._definition, function)
+            return lambda given: self._add_backward(given, function)
+        return self._add_backward(function, None)
+
+    def _add_backward(self, function: Function, device_type: str | None) -> Function:
+        self._definition.backwards[device_type] = Backward(self._definition, function)
         self._definition.revise()
         return function
 

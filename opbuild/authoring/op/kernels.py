@@ -54,7 +54,7 @@ def builder_for(
             f"{name}: {device_type}={given!r} is not understood. The options are mutates_args, "
             "strided and autocast; cpu and cuda take sources; another device takes a builder class."
         )
-    paths = given if isinstance(given, list | tuple) else [given]
+    paths: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if not paths or not all(isinstance(path, str | os.PathLike) and path for path in paths):
         raise InputError(
             f"{name}: {device_type} is {given!r}. Pass a path, a list of paths or a builder class."

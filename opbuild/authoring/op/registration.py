@@ -73,7 +73,8 @@ class Registration:
         if plan and plan.is_direct and not (plan.requires_grad and torch.is_grad_enabled()):
             return definition.follow(plan, *arguments)
         # A compiler gives a writing op copies, which would no longer overlap.
-        if overlap.any_overlap(*definition.written_and_read(*arguments), overlap.in_trace):
+        written, read = definition.written_and_read(*arguments)
+        if overlap.any_overlap(written, read, overlap.in_trace):
             return _body(definition, *arguments)
         if not torch.is_grad_enabled() or not any(x.requires_grad for x in tensors_in(arguments)):
             return self._below_autograd(*arguments)
@@ -111,7 +112,9 @@ def _fake(definition: Definition, *arguments: Any) -> Any:
     results = definition.fake(*arguments)
     if len(pending) > before:
         # A value that the body read, as by .item(), matters to the graph only as a result's size.
-        sizes = [size for x in tensors_in([results]) for size in x.shape if type(size) is not int]
+        sizes: list[Any] = [
+            size for x in tensors_in([results]) for size in x.shape if type(size) is not int
+        ]
         shown = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
         pending[before:] = [symbol for symbol in pending[before:] if symbol in shown]
     return results

@@ -98,7 +98,7 @@ def watched(
         return reference(*arguments), watcher.casts
 
 
-class _Watcher(_torch.TorchDispatchMode):  # type: ignore[misc, name-defined]
+class _Watcher(_torch.TorchDispatchMode):  # type: ignore[misc]
     """Refuses what would make the op differ from its reference unseen, and notes conversions."""
 
     def __init__(self, op: str, signature: Signature, arguments: Arguments) -> None:

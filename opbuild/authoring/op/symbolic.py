@@ -114,7 +114,8 @@ def _formula(
     def symbolic(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return size_for.get(value, value)
-        shape, place = [*map(symbolic, value.shape)], {"dtype": value.dtype, "device": value.device}
+        shape = [*map(symbolic, value.shape)]
+        place: dict[str, Any] = {"dtype": value.dtype, "device": value.device}
         if strided:
             return torch.empty_strided(shape, [*map(symbolic, value.stride())], **place)
         return torch.empty(shape, **place)
@@ -123,5 +124,5 @@ def _formula(
         results, _ = watched(op, signature, fake, mapped(symbolic, arguments, (Tensor, int)))
         forms = mapped(lambda x: _Form(x.shape, x.stride(), x.dtype), results)
     guards = shapes.produce_guards_expression(sizes, ignore_static=False)
-    code = compile(guards or "True", "<guards>", "eval")
+    code: Any = compile(guards or "True", "<guards>", "eval")
     return _Formula(lambda given: shapes.evaluate_guards_expression(code, given), symbols, forms)

@@ -32,7 +32,7 @@ def mark(name: str, revision: str) -> None:
         torch.ops.opbuild.defined_as.default(digest)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _digest(name: str, revision: str) -> str:
     if torch.compiler.is_exporting():  # An exported graph holds the op alone.
         return ""
