@@ -101,19 +101,34 @@ def adamw(model, options):
 
 
 class Progress(transformers.TrainerCallback):
-    """Counts on from the steps that are done, and prints the plan and the losses."""
-
-    def __init__(self, done):
-        self.done = done
-
     def on_train_begin(self, args, state, control, **_):
-        state.global_step = self.done
+        self.first_step = state.global_step + 1
 
     def on_log(self, args, state, control, model, logs, **_):
         if state.is_world_process_zero and "loss" in logs:
-            if state.global_step == self.done + 1:
+            if state.global_step == self.first_step:
                 print(deepcompile.get_plan(model))
             print(f"step {state.global_step}: loss {logs['loss']:.4f}", flush=True)
+
+
+def steps_done(output):
+    states = output.glob("checkpoint-*/trainer_state.json")
+    return max((transformers.TrainerState.load_from_json(s).global_step for s in states), default=0)
+
+
+def adopt(checkpoint, model, optimizer, scheduler):
+    """Give the Trainer a checkpoint that a loop of one's own wrote, with its step as `extra`."""
+    step = deepcompile.load_checkpoint(checkpoint, model, optimizer)
+    folder = checkpoint.with_name(f"checkpoint-{step}")
+    extra = scheduler.state_dict()
+    deepcompile.save_checkpoint(folder / "model_and_optimizer", model, optimizer, extra=extra)
+    deepcompile.save_pretrained(model, folder)
+    if dist.get_rank() == 0:
+        callbacks = [transformers.TrainerControl()]
+        state = transformers.TrainerState(global_step=step, stateful_callbacks=callbacks)
+        state.save_to_json(folder / "trainer_state.json")
+    dist.barrier()
+    return step
 
 
 def finetune(options):
@@ -122,24 +137,22 @@ def finetune(options):
     windows = Windows(options, tokenizer)
     model = sharded_model(options)
     optimizer = adamw(model, options)
+    scheduler = transformers.get_constant_schedule(optimizer)
 
-    states = options.output.glob("checkpoint-*/trainer_state.json")
-    saved = [transformers.TrainerState.load_from_json(path).global_step for path in states]
-    done = max(saved, default=0)
-    if not saved and (options.output / "checkpoint/latest.json").exists():  # save_checkpoint's
-        done = deepcompile.load_checkpoint(options.output / "checkpoint", model, optimizer)
-
+    done = steps_done(options.output)
+    if not done and (options.output / "checkpoint/latest.json").exists():
+        done = adopt(options.output / "checkpoint", model, optimizer, scheduler)
     trainer = deepcompile.Trainer(
         model,
         training_arguments(options),
         train_dataset=windows,
-        optimizers=(optimizer, None),
-        callbacks=[Progress(done)],
+        optimizers=(optimizer, scheduler),
+        callbacks=[Progress()],
     )
     trainer.remove_callback(transformers.PrinterCallback)
     if done < options.steps:
-        trainer.train(resume_from_checkpoint=bool(saved))
-    elif saved:
+        trainer.train(resume_from_checkpoint=done > 0)
+    elif done:
         deepcompile.load_pretrained(model, options.output / f"checkpoint-{done}")
 
     if options.lora:

@@ -59,7 +59,7 @@ def describe(engine: Engine, optimizer: Optimizer) -> tuple[dict[str, Any], dict
         for param in params:
             if not (state := optimizer.state.get(param.parameter)) or not param.numel:
                 continue
-            if keys := _elementwise_keys(optimizer, param.parameter):
+            if keys := elementwise_keys(optimizer, param.parameter):
                 entries[param.name] = {key: Pieces.of(state[key], param) for key in keys}
             elementwise[param.name] = {key: state[key].dtype for key in keys}
             rest[param.name] = {key: value for key, value in state.items() if key not in keys}
@@ -72,13 +72,6 @@ def describe(engine: Engine, optimizer: Optimizer) -> tuple[dict[str, Any], dict
     if len(set(engine.peers.exchange(f"the state of {kind}", digest))) > 1:
         layout["rest_by_rank"] = engine.peers.exchange(f"the state of {kind}", rest)
     return entries, layout
-
-
-def _elementwise_keys(optimizer: Optimizer, shard: Tensor) -> list[str]:
-    """A scalar's step count, or a factor of a single column, may have its shape by chance."""
-    state, placements = optimizer.state[shard], getattr(shard, "placements", None)
-    keys = elementwise_keys(optimizer, shard)
-    return [key for key in keys if getattr(state[key], "placements", None) == placements]
 
 
 def _packed(tensor: Tensor) -> Any:

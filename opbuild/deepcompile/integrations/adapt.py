@@ -72,7 +72,8 @@ def _while_sharded(stock: Method, override: Method) -> Method:
 
 def _save(engine: Engine, stock: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Programs often call this on rank 0 alone, so it cannot gather."""
-    given = next((value for value in (*args, *kwargs.values()) if isinstance(value, Mapping)), None)
+    offered = (*args, kwargs.get("state_dict"))
+    given = next((value for value in offered if isinstance(value, Mapping)), None)
     state = model.state_dict(keep_vars=True)
     params = {name: param_of(value) for name, value in state.items() if is_shard(value)}
     if given is None and engine.peers.world == 1:
@@ -81,9 +82,9 @@ def _save(engine: Engine, stock: Method, model: nn.Module, *args: Any, **kwargs:
     if given is not None and all(
         _is_whole(given[name], param.shape) for name, param in params.items() if name in given
     ):
-        if not libraries.is_a(model, libraries.DIFFUSION):
+        if libraries.lineage(type(model)) & {libraries.PRETRAINED, libraries.PEFT_MODEL}:
             return stock(model, *args, **kwargs)
-        if params.keys() <= given.keys():  # diffusers accepts a state dict, and ignores it
+        if params.keys() <= given.keys():  # the others accept a state dict, and ignore it
             with lent({param: given[name] for name, param in params.items()}):
                 return stock(model, *args, **kwargs)
     raise UnsupportedError(

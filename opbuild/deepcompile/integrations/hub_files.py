@@ -64,8 +64,9 @@ class HubFiles:
             elif index := self.json(name):
                 parts = sorted(set(index["weight_map"].values()))
                 return {k: v for part in parts for k, v in mapped(self._part(part)).items()}
+        offline = "" if os.path.isdir(self.source) else ", or the hub cannot be reached"
         raise InputError(
-            f"Found no weights in '{self}'.\n  Looked for: {', '.join(names)}.\n"
+            f"Found no weights in '{self}'{offline}.\n  Looked for: {', '.join(names)}.\n"
             "  A pipeline's models need subfolder=, and files such as *.fp16.safetensors variant=."
         )
 

@@ -15,7 +15,7 @@ from torch import nn
 from opbuild import deepcompile as dc
 from opbuild.errors import InputError, OpBuildError
 from tests.deepcompile.models import adam, mesh_of, pair, rank_and_world, seeded
-from tests.deepcompile.ranks import on_ranks
+from tests.deepcompile.ranks import Ranks, on_ranks
 
 FORMAT1 = Path(__file__).parents[1] / "format1"
 
@@ -253,12 +253,34 @@ def _one_leg(group, path, kind, view, leg, budget):
     dc.save_checkpoint(path, model, ours, extra=leg)
 
 
-@pytest.mark.parametrize("kind", ["AdamW", "Muon"])
+@pytest.mark.parametrize("kind", ["AdamW", "Adafactor", "Muon"])
 def test_optimizers_resume_at_other_world_sizes_and_in_the_other_view(ranks, tmp_path, kind):
     middle = "shard" if kind == "AdamW" else "fully_shard"
     for leg, (world, view) in enumerate([(3, "fully_shard"), (2, middle), (3, "fully_shard")]):
         budget = "1GiB" if kind == "AdamW" else None
         ranks.run(_one_leg, world, path=tmp_path, kind=kind, view=view, leg=leg, budget=budget)
+
+
+def _on_a_mesh(group, path, shape, leg):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    model, plain = pair(with_scalar(), mesh=init_device_mesh("cpu", shape))
+    for frozen in (model, plain):
+        frozen[0].requires_grad_(False)
+    ours, theirs = (adam([p for p in m.parameters() if p.requires_grad]) for m in (model, plain))
+    if leg:
+        dc.load_checkpoint(path, model, ours)
+    step(model, ours, seed=leg)
+    for seed in range(leg + 1):
+        step(plain, theirs, seed=seed)
+    assert_holds(model, plain.state_dict(), atol=1e-6, rtol=0)
+    dc.save_checkpoint(path, model, ours, trainable_only=True)
+
+
+def test_a_checkpoint_passes_between_meshes_with_replicas(tmp_path):
+    with Ranks(tmp_path, 4) as ranks:
+        for leg, shape in enumerate([(2, 2), (4,), (2, 2)]):
+            assert ranks.run(_on_a_mesh, path=tmp_path / "run", shape=shape, leg=leg) == [None] * 4
 
 
 def _with_state_of_its_own(group, path, saves):

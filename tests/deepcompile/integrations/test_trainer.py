@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from opbuild import deepcompile as dc
 from opbuild.errors import InputError, UnsupportedError
-from tests import ROOT
+from tests import ROOT, tools
 from tests.deepcompile.integrations.test_pretrained import lora_round_trip, round_trip
 from tests.deepcompile.integrations.tiny import (
     assert_holds,
@@ -232,12 +232,22 @@ def _finetunes_distilgpt2(_, folder, flags):
     if dist.get_rank() == 0:
         tuned, start = load(folder / "run/model").state_dict(), load(end.model).state_dict()
         expected = (model.merge_and_unload() if end.lora else model).state_dict()
-        print("gap", max((tuned[name] - expected[name]).abs().max() for name in tuned), flush=True)
         torch.testing.assert_close(tuned, expected, atol=1e-5, rtol=0)
         assert max((tuned[name] - start[name]).abs().max() for name in start) > 5e-5
         shutil.rmtree(folder / "run")  # gigabytes
 
 
+@pytest.fixture(scope="module")
+def distilgpt2():
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except errors.LocalEntryNotFoundError:
+        tools.require(None, "distilbert/distilgpt2, from the Hugging Face hub")
+
+
+@pytest.mark.usefixtures("distilgpt2")
 @pytest.mark.parametrize("flags", ["", "--lora 4 --lr 1e-3"], ids=["whole", "lora"])
 def test_the_example_stops_resumes_and_ends_as_the_stock_trainer_under_ddp(launch, tmp_path, flags):
     (tmp_path / "text.txt").write_text(
