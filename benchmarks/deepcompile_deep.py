@@ -21,14 +21,16 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from opbuild import deepcompile
 
+RANKS = 8
 LENGTHS = (4096, 3584, 3000)
 
 
 def measure(way, budget, profile):
     """Yields each figure as soon as it is known."""
-    dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
     deepcompile.get_deepcompile_handle()  # built once for an installation
     model, made = llama(**DEEP, device="cuda"), []
+    initial = [param.detach().chunk(RANKS)[0].cpu() for param in model.parameters()]
     data = [batches(1, 2, length, DEEP["vocab"], "cuda") for length in LENGTHS]
 
     def start():
@@ -42,27 +44,35 @@ def measure(way, budget, profile):
     def run(which=0):
         return step(model, made[0], data[which])
 
+    def watch(call):
+        """The fake group's reductions leave garbage, and GEMMs of NaNs run at a higher clock."""
+        for param, values in zip(model.parameters(), initial, strict=True):
+            param.detach().to_local().copy_(values)
+        return stopwatch(call)
+
     yield "first step, s", stopwatch(start)
-    stopwatch(run, 2)
+    median_seconds(run, 2, watch=watch)
     torch.cuda.reset_peak_memory_stats()
-    yield "step, ms", 1e3 * median_seconds(run, 11)
+    yield "step, ms", 1e3 * median_seconds(run, 11, watch=watch)
     yield "peak, GiB", torch.cuda.max_memory_allocated() / 2**30
     if profile:
-        print_profile(run, None if way == "fsdp2" else model)
-    yield "2nd length, s", stopwatch(lambda: run(1))
-    yield "3rd length, s", stopwatch(lambda: run(2))
-    stopwatch(run, 2)
-    yield "step after, ms", 1e3 * median_seconds(run, 11)
+        print_profile(run, watch, None if way == "fsdp2" else model)
+    yield "2nd length, s", watch(lambda: run(1))
+    yield "3rd length, s", watch(lambda: run(2))
+    median_seconds(run, 2, watch=watch)
+    yield "step after, ms", 1e3 * median_seconds(run, 5, watch=watch)
+    watch(lambda: made.append(run()))
+    yield "loss", made[-1].item()
 
 
-def print_profile(run, sharded):
+def print_profile(run, watch, sharded):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        stopwatch(run)
+        watch(run)
     kernels = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
     lines = [f"{k.device_time_total / 1e3:8.2f} ms {k.count:5} {k.key[:130]}" for k in kernels[:36]]
     total = sum(kernel.device_time_total for kernel in kernels) / 1e3
     plan = deepcompile.get_plan(sharded) if sharded else ""
-    print(*lines, f"{total:8.2f} ms in all; loss {run():.3f}", plan, sep="\n", file=sys.stderr)
+    print(*lines, f"{total:8.2f} ms in all", plan, sep="\n", file=sys.stderr)
 
 
 def in_new_process(title, *arguments):

@@ -167,6 +167,15 @@ def tensor_internals(tensor: torch.Tensor) -> tuple[int, int, int] | None:
         return None
 
 
+def warm_compile_workers() -> None:
+    """Without it, or the next, inductor does the same when it first needs to."""
+    _find("torch._inductor.async_compile:maybe_warm_pool", lambda: None)()
+
+
+def triton_hasher() -> Callable[[], object]:
+    return _find("torch._inductor.runtime.triton_compat:triton_key", lambda: None)  # type: ignore[no-any-return]
+
+
 # The rest have no stand-in. They are looked up at first use, since some take seconds to import.
 
 _REQUIRED = {

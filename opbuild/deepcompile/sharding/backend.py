@@ -35,6 +35,7 @@ from opbuild.deepcompile.runtime import is_backend_inductor
 from opbuild.deepcompile.sharding import graph_ops
 from opbuild.deepcompile.sharding.lost_writes import mark_gathered
 from opbuild.deepcompile.sharding.registry import locate
+from opbuild.deepcompile.sharding.startup import rare_collections
 
 _INDUCTOR = {
     # The runtime may still hold a buffer that is dead to inductor: a kept weight, an activation.
@@ -111,7 +112,8 @@ def _compile_with_inductor(module: GraphModule, inputs: Sequence[Any], lowering:
         _donate_nothing()
         if options.get("is_inference"):
             lowering.inference(graph)
-        return _torch.compile_fx_inner(graph, example, **options)
+        with rare_collections():  # a backward graph is compiled when it first runs
+            return _torch.compile_fx_inner(graph, example, **options)
 
     patches = {**_INDUCTOR, "custom_partitioner_fn": lowering}
     return _torch.compile_fx(module, inputs, inner_compile=inner, config_patches=patches)

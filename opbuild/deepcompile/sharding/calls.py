@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from opbuild import _torch
 from opbuild.deepcompile.sharding.settings import Settings
+from opbuild.deepcompile.sharding.startup import rare_collections
 from opbuild.errors import InputError, OpBuildError
 
 _RECOMPILES = 64  # beyond dynamo's limit a frame runs eagerly, perhaps on one rank only
@@ -42,8 +43,8 @@ def _map_tensors(
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, PackedSequence):  # its batch sizes belong on the CPU
-        sizes = value.batch_sizes
-        return PackedSequence(*(v if v is None or v is sizes else change(v) for v in value))
+        moved = {k: change(v) for k, v in value._asdict().items() if v is not None}
+        return value._replace(**moved | {"batch_sizes": value.batch_sizes})
     if id(value) in above:
         return value
     items, rebuild = _open(value)
@@ -114,7 +115,8 @@ def call_compiled(compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     # Without guards on hooks, a block that has one would run the graph of a block that has none.
     config.recompile_limit, config.skip_nnmodule_hook_guards = max(before[0], _RECOMPILES), False
     try:
-        return compiled(*args, **kwargs)
+        with rare_collections():
+            return compiled(*args, **kwargs)
     except _torch.BackendCompilerFailed as error:
         if isinstance(error.inner_exception, OpBuildError):
             raise error.inner_exception from None

@@ -34,6 +34,7 @@ from opbuild.deepcompile.sharding.mesh import (
 from opbuild.deepcompile.sharding.params import Param, check_device, find_params
 from opbuild.deepcompile.sharding.peers import Peers, default_group
 from opbuild.deepcompile.sharding.registry import ENGINE, SUPERSEDED, engine_of, is_shard, register
+from opbuild.deepcompile.sharding.startup import warm_up_inductor
 from opbuild.deepcompile.sharding.state_dict import cut_whole_tensors, label_shards
 from opbuild.deepcompile.sharding.views import show_as_dtensor
 from opbuild.deepcompile.sharding.weight_reads import gather_on_read
@@ -145,6 +146,8 @@ def _shard(
     timeout: timedelta,
 ) -> None:
     check_device(params, chosen.device)
+    if chosen.backend == "inductor" and chosen.device.type != "cpu":
+        warm_up_inductor()
     peers = Peers(group, chosen.device, timeout)
     split = Split(group, peers.rank, peers.world) if mesh is None else split_of(mesh)
     for param in params:

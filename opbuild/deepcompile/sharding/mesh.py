@@ -52,9 +52,8 @@ def check_mesh(mesh: object, device_type: str) -> None:
 
 def default_mesh(device_type: str, backend: str, timeout: timedelta) -> DeviceMesh:
     if not dist.is_initialized():  # a DTensor needs a process group, if only of this process
-        dist.init_process_group(
-            backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout
-        )
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout)
     assert dist.group.WORLD is not None
     return DeviceMesh.from_group(dist.group.WORLD, device_type)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -130,7 +131,7 @@ def _flat_gradient(param: Param) -> Tensor:
             and part.is_contiguous()
             and part.storage_offset() == flat.storage_offset()
         ):
-            return flat
+            return cast(Tensor, flat)
         flat = param.pad(part.detach())
     dtensor.grad = param.wrap(flat)
     return flat

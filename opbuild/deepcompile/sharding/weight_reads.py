@@ -55,9 +55,9 @@ def _read_eagerly(module: nn.Module, name: str) -> Any:
     parameter = module._parameters[name]
     if parameter is None or _printing.get() or LENT in vars(parameter):
         return parameter
-    engine, shard = vars(module)[ENGINE], parameter
+    shard: Tensor = parameter
     if SHARDS in vars(module):
-        if not (engine.is_running() or _is_in_a_forward()):
+        if not (vars(module)[ENGINE].is_running() or _is_in_a_forward()):
             return parameter
         shard = param_of(parameter).shard.requires_grad_(parameter.requires_grad)
     return mark_gathered(_Gather.apply(shard), parameter)
