@@ -15,13 +15,18 @@ from collections import Counter
 from pathlib import Path
 
 from opbuild.jit.cache import pruning
-from tests.jit.project import SOURCE, Project, script
+from tests.jit.project import Project, script
 
 HANG_S = 600
 DIGITS = ("header", "source", "other source", "archive")
-MAIN = 'int other(); extern "C" int archived();\n' + SOURCE.replace(
-    "VALUE", "VALUE + 10 * %d + 100 * other() + 1000 * archived() + 10000 * VARIANT"
-)
+# A plain library, which compiles in a moment: the time goes to the races.
+MAIN = """#include "value.h"
+int other();
+extern "C" int archived();
+extern "C" int answer() {
+  return VALUE + 10 * %d + 100 * other() + 1000 * archived() + 10000 * VARIANT;
+}
+"""
 
 
 class Chaos:
@@ -44,7 +49,7 @@ class Chaos:
         since = {file: len(values) - 1 for file, values in self.values.items()}
         variant = self.random.randint(1, 2)
         # Some loaders prune the cache by themselves, down to about two builds.
-        limit = {"OPBUILD_CACHE_LIMIT": self.random.choice([None, None, None, "150K"])}
+        limit = {"OPBUILD_CACHE_LIMIT": self.random.choice([None, None, None, "60K"])}
         process = self.project.start(limit, **self.members(variant))
         self.running[process] = (time.monotonic(), since, variant)
 
@@ -80,7 +85,7 @@ class Chaos:
         victims[int(pick * len(victims))].kill()
 
     def prune(self):
-        pruning.prune(self.project.cache, max_size=self.random.choice([0, 100_000]))
+        pruning.prune(self.project.cache, max_size=self.random.choice([0, 40_000]))
         self.counts["prunes"] += 1
 
     def damage(self):
