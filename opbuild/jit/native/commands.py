@@ -92,6 +92,8 @@ class Commands:
 
     def path_of(self, word: str) -> str:
         """The path that a tool means by a word."""
+        if word.startswith("/"):
+            return word
         top, slash, rest = word.removeprefix("./").partition("/")
         return os.path.join(self.folder, self.aliases.get(top, top) + slash + rest)
 
@@ -107,6 +109,17 @@ class Commands:
             command = self._nvcc()
             host = [f"-Xcompiler={flag}" for flag in self._last_flags(source)]
             line_info = self.debug and not {"-G", "--device-debug"} & {*command}
+            # nvcc then preprocesses for the host and the device at once. With more targets it
+            # would also run two compilers in one job's memory.
+            given = [
+                *command,
+                *tool_choice.nvcc_variable("PREPEND"),
+                *tool_choice.nvcc_variable("APPEND"),
+            ]
+            if len(self.spec.cuda_archs) == 1 and not any(
+                re.match(r"-t\d*$|-t=|--threads", f) for f in given
+            ):
+                command.append("--threads=2")
             return [*command, *host, "-Xptxas=-v", *(["-lineinfo"] * line_info), *files]
         command = self.cxx()
         checked = ["-D_GLIBCXX_ASSERTIONS"] * self.debug  # Device code cannot call what it adds.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -40,22 +41,29 @@ def headers_read(
     of_the_system: set[str] = set()
     own: set[Path] = set()
     names: set[str] = set()
-    real_dirs: dict[str, str] = {}
+
+    @functools.cache
+    def place(parent: str) -> tuple[str, list[str], list[str]]:
+        """(a folder's real path, the system's folders that hold it, the op's that do)"""
+        real = os.path.join(os.path.realpath(parent), "")
+        homes = [home for home in system if real.startswith(home)]
+        inside = [root for root in roots if real.startswith(real_roots[root])]
+        # A folder that the op names is its own, even inside a system one: /usr/include/eigen3.
+        if any(len(real_roots[root]) > max(map(len, homes), default=0) for root in inside):
+            homes = []
+        return real, homes, inside
+
+    work = f"{os.path.realpath(folder)}/"
     for word in words:
         path = commands.path_of(word)
-        parent, name = os.path.split(path)
-        if parent not in real_dirs:
-            real_dirs[parent] = os.path.realpath(parent)
-        real = os.path.join(real_dirs[parent], name)
-        homes = [home for home in system if real.startswith(home)]
-        nearest = max(map(len, homes), default=0)
-        # A folder that the op names is its own, even inside a system one: /usr/include/eigen3.
-        inside = [r for r in roots if real.startswith(real_roots[r])]
-        if homes and not any(len(real_roots[root]) > nearest for root in inside):
-            names.update(real[len(home) :] for home in homes)
-            if not real.startswith(f"{folder}/"):
+        parent, _, name = path.rpartition("/")
+        real_parent, homes, inside = place(parent or "/")
+        real = real_parent + name
+        if homes:
+            names.update([real[len(home) :] for home in homes])
+            if not real.startswith(work):
                 of_the_system.add(real)
-        elif real_dirs[parent] != os.path.realpath(folder):
+        elif real_parent != work:
             if not os.path.exists(path) and re.search(r"[\\:]", word):
                 raise BuildError(f"The compiler cannot report the header {path!r}. Rename it.")
             if not word.startswith("../") and path.startswith(tuple(f"{r}/" for r in roots)):

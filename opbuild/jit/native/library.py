@@ -14,8 +14,6 @@ from opbuild.errors import BuildError
 from opbuild.jit import cold_build, flags
 from opbuild.jit.compiler_output import Compiled
 from opbuild.jit.native import (
-    link_inputs,
-    link_state,
     loader,
     ninja_build,
     objects,
@@ -100,7 +98,26 @@ def _link(commands: Commands, traits: dict[str, str], folder: Path) -> str:
     if device_link := commands.device_link(of_nvcc):
         steps["device.o"] = device_link
     link = commands.link([*names, *steps], any_torch="abi" in traits and "torch" not in traits)
-    asking: Sequence[str] = [link_inputs.ASK] if flags.link_more(spec.ldflags) else []
+    if flags.link_more(spec.ldflags):
+        return _watched_link(commands, steps, link, traits, folder)
+    steps[OUTPUT] = link
+    status, said = ninja_build.run(commands, steps)
+    if status:
+        raise ninja_build.failure(commands, steps, said, folder)
+    return said
+
+
+def _watched_link(
+    commands: Commands,
+    steps: dict[str, list[str]],
+    link: list[str],
+    traits: dict[str, str],
+    folder: Path,
+) -> str:
+    from opbuild.jit.native import link_inputs, link_state
+
+    spec = commands.spec
+    asking: Sequence[str] = [link_inputs.ASK]
     before: cold_build.Stamps = {}
     for _ in range(cold_build.ATTEMPTS):
         began = time.time_ns()
@@ -111,8 +128,6 @@ def _link(commands: Commands, traits: dict[str, str], folder: Path) -> str:
             continue
         if status:
             raise ninja_build.failure(commands, steps, said, folder)
-        if not asking:
-            return said
         if link_inputs.ASK in asking:
             read = link_inputs.reported(commands)
         else:
