@@ -116,17 +116,21 @@ def steps_done(output):
     return max((transformers.TrainerState.load_from_json(s).global_step for s in states), default=0)
 
 
-def adopt(checkpoint, model, optimizer, scheduler):
+def adopt(options, model, optimizer, scheduler):
     """Give the Trainer a checkpoint that a loop of one's own wrote, with its step as `extra`."""
-    step = deepcompile.load_checkpoint(checkpoint, model, optimizer)
-    folder = checkpoint.with_name(f"checkpoint-{step}")
+    step = deepcompile.load_checkpoint(options.output / "checkpoint", model, optimizer)
+    folder = options.output / f"checkpoint-{step}"
     extra = scheduler.state_dict()
     deepcompile.save_checkpoint(folder / "model_and_optimizer", model, optimizer, extra=extra)
     deepcompile.save_pretrained(model, folder)
     if dist.get_rank() == 0:
-        callbacks = [transformers.TrainerControl()]
-        state = transformers.TrainerState(global_step=step, stateful_callbacks=callbacks)
-        state.save_to_json(folder / "trainer_state.json")
+        transformers.TrainerState(
+            global_step=step,
+            train_batch_size=options.batch_size,
+            save_steps=options.save_every,
+            logging_steps=1,
+            stateful_callbacks=[transformers.TrainerControl()],
+        ).save_to_json(folder / "trainer_state.json")
     dist.barrier()
     return step
 
@@ -141,7 +145,7 @@ def finetune(options):
 
     done = steps_done(options.output)
     if not done and (options.output / "checkpoint/latest.json").exists():
-        done = adopt(options.output / "checkpoint", model, optimizer, scheduler)
+        done = adopt(options, model, optimizer, scheduler)
     trainer = deepcompile.Trainer(
         model,
         training_arguments(options),
