@@ -57,6 +57,8 @@ def measure(way, budget, profile):
     yield "peak, GiB", torch.cuda.max_memory_allocated() / 2**30
     if profile:
         print_profile(run, watch, None if way == "fsdp2" else model)
+    if budget:
+        return
     yield "2nd length, s", watch(lambda: run(1))
     yield "3rd length, s", watch(lambda: run(2))
     median_seconds(run, 2, watch=watch)

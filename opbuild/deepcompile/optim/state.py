@@ -69,6 +69,7 @@ class OptimizerStates:
             for key in elementwise_keys(optimizer, self._params[index].parameter):
                 yield index, optimizer.state[self._params[index].parameter], key
 
+    @torch.inference_mode(False)  # an evaluation may change the plan, and training goes on
     def offload_first(self, count: int) -> None:
         """Move out the state of the first parameters. Others come back at their next step."""
         for _, state, key in self.entries(range(count)):

@@ -77,8 +77,14 @@ def _gathering_property(
 
 def same_name_subclass(base: Any, **members: Any) -> type[nn.Module]:
     """Libraries look classes up by name: transformers does, to collect hidden states."""
+
+    @functools.wraps(base.__init__)
+    def construct(module: Any, /, *args: Any, **kwargs: Any) -> None:
+        module.__class__ = base  # `type(sharded)(...)` makes an ordinary module
+        base.__init__(module, *args, **kwargs)
+
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base.__name__, (base,), members | names)
+    return type(base.__name__, (base,), members | names | {"__init__": construct})
 
 
 @functools.cache

@@ -118,3 +118,8 @@ class Clamping(nn.Linear):
 def test_a_forward_that_writes_through_data_is_refused(way):
     with pytest.raises(UnsupportedError, match=r"lose|lost"):
         dc.shard(Clamping(2, 2), backend="eager")(torch.ones(2), way)
+
+
+def test_the_class_of_a_sharded_module_makes_ordinary_ones():
+    fresh = type(dc.shard(nn.Linear(2, 3), backend="eager"))(4, 5)
+    assert type(fresh) is nn.Linear and fresh.weight.shape == (5, 4)
