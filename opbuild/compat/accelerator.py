@@ -158,7 +158,8 @@ class DeepSpeedAccelerator(Accelerator, metaclass=abc.ABCMeta):
         `match_shape`. DeepSpeed has put `make_copy` second, so a bool there means that.
         """
         if isinstance(align_bytes, bool):
-            align_bytes, make_copy = 1, align_bytes
+            make_copy = align_bytes
+            align_bytes = 1
         if (pins := _native_pins()) is not None:
             pinned: torch.Tensor = pins.pin(tensor, make_copy=make_copy, match_shape=match_shape)
             return pinned

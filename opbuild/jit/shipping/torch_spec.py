@@ -55,7 +55,7 @@ def cudnn_folders(*names: str) -> list[str]:
 
 def spec_of(
     name: str,
-    sources: Iterable[str],
+    sources: Iterable[str | os.PathLike[str]],
     *,
     include_paths: Iterable[str],
     cxx_args: Sequence[str],
@@ -75,7 +75,8 @@ def spec_of(
         )
     if ".cu" in suffixes and not cuda:
         raise InputError(f"{name!r} has a .cu source, and with_cuda is False. Leave with_cuda out.")
-    device_flags, archs = tuple[str, ...](), _ANY_GPU if cuda else ()
+    device_flags: tuple[str, ...] = ()
+    archs: tuple[str, ...] = _ANY_GPU if cuda else ()
     if ".cu" in suffixes:
         device_flags = _anchored(
             [*_common_nvcc_edits(), *_host(nvcc_args), *nvcc_args], flags_start
