@@ -89,7 +89,7 @@ def switching(a: Accelerator) -> None:
     first = a.current_device()
     try:
         for index in range(a.device_count()):
-            with a.device(index):
+            with blaming("device"), a.device(index):
                 expect_equal(a.current_device(), index, "device", "as the device in its block")
             expect_equal(a.current_device(), first, "device", "as the device after its block")
             a.set_device(index)
