@@ -177,6 +177,9 @@ def cpu_adam():
     from deepspeed.ops.adam import DeepSpeedCPUAdam
     from deepspeed.ops.op_builder import CPUAdamBuilder
 
+    # Optimising its templates takes minutes.
+    own = CPUAdamBuilder.cxx_args
+    CPUAdamBuilder.cxx_args = lambda self: [*own(self), "-O0"]
     built_by_us(CPUAdamBuilder().load())
     expect_adamw(DeepSpeedCPUAdam, "cpu")
 
