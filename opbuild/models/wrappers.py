@@ -38,6 +38,7 @@ def _convolutions(model: torch.nn.Module) -> list[torch.nn.Module]:
 def _unet_method(model: torch.nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Return the sample in the usual layout, so that `view` works on it as before."""
     if not torch.compiler.is_compiling():
+        layout.pin_if_captured(model)
         for conv in _convolutions(model):
             layout.take(conv)
     result = _class_method(model, name, *args, **kwargs)

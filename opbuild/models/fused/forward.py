@@ -206,6 +206,7 @@ class FusedForward:
         cls, result, keeps_layout = type(module), NotImplemented, self.keeps_layout
         if not torch.compiler.is_compiling():
             keeps_layout = keeps_layout or row_major_results.get()
+            layout.pin_if_captured(module)
             if names := getattr(cls, "_repeated_blocks", None):
                 _leave_compiled_blocks(module, names)
             if _torch.in_forward_ad():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from opbuild.models.families import model_of
+from opbuild.models.fused.layout import Keeper
 from opbuild.models.graphs.runner import GraphRunner
 from opbuild.models.graphs.scan import Caller, package_of
 from opbuild.models.graphs.state import Snapshot
@@ -51,6 +52,12 @@ class ModelRunner(GraphRunner):
         self._name = name
         self._package = package_of(model.__class__)
         self._adapt = model_of(model).adapt
+        self._keeper = Keeper(model)
+
+    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (call := super()._describe(args, kwargs)) is not None:
+            self._keeper.take_back()
+        return call
 
     def _objection(self, snapshot: Snapshot) -> str | None:
         for package, code in snapshot.foreign.items():

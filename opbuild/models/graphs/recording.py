@@ -139,11 +139,14 @@ def _fit_for_capture() -> Iterator[None]:
     # cache would lend casts of the weights that are freed later.
     collecting, caching = gc.isenabled(), torch.is_autocast_cache_enabled()
     gc.disable()
-    torch.set_autocast_cache_enabled(False)
+    torch.clear_autocast_cache()
+    # torch.compile guards on this switch, and a compiled block must not compile in a capture.
+    torch.set_autocast_cache_enabled(caching and not _torch.any_autocast())
     try:
         yield
     finally:
         torch.set_autocast_cache_enabled(caching)
+        torch.clear_autocast_cache()
         if collecting:
             gc.enable()
 

@@ -61,6 +61,11 @@ def _free_the_lock_of_a_lost_thread() -> None:
 os.register_at_fork(after_in_child=_free_the_lock_of_a_lost_thread)
 
 
+def in_foreign_capture() -> bool:
+    """Tell whether this thread records a graph that, being no runner's, watches nothing."""
+    return not _thread.recording and get_accelerator().is_capturing()
+
+
 @contextlib.contextmanager
 def between_replays() -> Iterator[None]:
     """Hold off other threads' replays and captures, as while a weight moves."""

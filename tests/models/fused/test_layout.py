@@ -34,17 +34,19 @@ def row_major(model):
     return [name for name, w in model.named_parameters() if w.is_contiguous() and w.dim() == 4]
 
 
-def test_safetensors_saves_the_state_dict_and_the_graphs_come_back(twins, tmp_path):
+def test_safetensors_saves_the_state_dict_and_the_graphs_still_serve(twins, tmp_path):
     stock, ours = twins
     before = row_major(ours)
     assert f"{CONV}.weight" not in before
+    call(ours)
     for model in (ours, copy.deepcopy(ours)):
         save_file(model.state_dict(), tmp_path / "unet")
         assert_close(load_file(tmp_path / "unet"), stock.state_dict(), check_device=False)
     for _ in range(4):
         assert error(call(ours), call(stock)) < 2e-5
     assert row_major(ours) == before
-    assert opbuild.optimization_report(ours).graphs["UNet2DConditionModel"].replays == 1
+    stats = opbuild.optimization_report(ours).graphs["UNet2DConditionModel"]
+    assert (stats.captures, stats.replays) == (1, 4)
 
 
 def test_a_state_dict_that_is_kept_still_writes_to_the_weights(twins):
@@ -56,7 +58,22 @@ def test_a_state_dict_that_is_kept_still_writes_to_the_weights(twins):
     assert error(call(ours), call(stock)) < 2e-5 < error(before, call(stock))
     assert "shares its weights" in str(opbuild.optimization_report(ours))
     del kept, state
-    assert opbuild.optimization_report(ours).left == {}
+    assert error(call(ours), call(stock)) < 2e-5
+    assert f"{CONV}.weight" not in row_major(ours)
+
+
+def test_a_state_dict_leaves_a_graph_of_the_users_own_right(twins):
+    stock, ours = (model.mid_block.resnets[0] for model in twins)
+    accelerator = opbuild.get_accelerator()
+    inputs = [x.to(ours.conv1.weight) for x in (noise(2, 64, 4, 4), noise(2, 128))]
+    ours(*inputs)
+    with accelerator.capture_to_graph(graph := accelerator.create_graph()):
+        result = ours(*inputs)
+    layout = ours.conv1.weight.stride()
+    assert ours.state_dict()["conv1.weight"].stride() == layout
+    if result.is_cuda:  # The CPU's kernels are invisible to the replaying accelerator.
+        accelerator.replay_graph(graph)
+        assert error(result, stock(*inputs)) < 2e-5
 
 
 CONVS = {"target_modules": ["conv1", "conv2", "conv", "conv_shortcut", "proj_in", "conv_out"]}
