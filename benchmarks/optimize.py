@@ -194,7 +194,9 @@ class Run:
     def _measure(self, process, name, way):
         figures = process.apply(measure)
         result = torch.from_numpy(figures.pop("result"))
-        self.table[name][way] |= figures | {"error": relative_error(result, self._references[name])}
+        if name in self._references:
+            figures["error"] = relative_error(result, self._references[name])
+        self.table[name][way] |= figures
 
 
 COLUMNS = {
@@ -235,10 +237,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--models", nargs="+", choices=TITLES, default=list(TITLES))
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--alone", action="store_true", help="time opbuild and nothing else")
     parser.add_argument("--tiny", action="store_true", help="small models, to try the script out")
     parser.add_argument("--json", help="also write the figures to this file")
     options = parser.parse_args()
-    compiled = [] if options.no_compile else options.models
+    compiled = [] if options.no_compile or options.alone else options.models
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         results = Run(options.models, caches, options.tiny)
         for name in compiled:
@@ -249,6 +252,9 @@ def main():
         for name in compiled:
             results.await_cold(name, "torch.compile")
         for name in options.models:
+            if options.alone:
+                results.time_fresh(name, "opbuild")
+                continue
             results.find_reference(name)
             if name in compiled:
                 results.time_compiled(name)
