@@ -33,7 +33,7 @@ class Planner:
         self.strict = strict  # the user set the budget: offload to meet it, and fail if that fails
         self.known = False
         self.proposal = Proposal(0)
-        self._settled = 0
+        self._settled = self._shortfall = 0
         self._runs: list[Run] = []
         self._eager: set[int] = set()
         self._training = self._exploring = self._warned = False
@@ -43,7 +43,7 @@ class Planner:
         self._evaluated: list[tuple[Run, int]] = []
 
     def start(self, training: bool) -> None:
-        self._runs, self._eager = [], set()
+        self._runs, self._eager, self._shortfall = [], set(), 0
         self._training, self._exploring = training, False
         self.proposal = Proposal(self._settled)
 
@@ -101,6 +101,7 @@ class Planner:
     def finish(self, unaccounted: Callable[[], int], choice: Choice) -> None:
         """End a forward pass that ran under `choice`."""
         if not self._training:
+            self.proposal = Proposal(self.proposal.level, self._shortfall)
             return
         new = self._exploring or not self.known
         work = self._as_run() if new else self.work
@@ -205,7 +206,7 @@ class Planner:
             if not self.known:  # there are neither gradients nor optimizer state yet
                 params = tuple(replace(param, staged=0, state=0) for param in params)
             work = replace(self.work, params=params, runs=(run,), eager=frozenset(), trains=False)
-            if len(run.params) < len(params):  # one graph of several
+            if partial := len(run.params) < len(params):  # one graph of several
                 bucket = max(work.bucket_bytes, *(param.weight for param in params))
                 inputs = sum(
                     r.sizes[b.size] for r in self._runs[-2:-1] for b in r.footprint.outputs
@@ -214,7 +215,9 @@ class Planner:
                 work = replace(work, ahead=ahead, other=work.other + inputs)
             proposal = self._solve(work)
             if proposal.least:
-                return proposal
+                # A later graph may need more, and the least budget that is stated must work.
+                self._shortfall = max(self._shortfall, proposal.least)
+                return Proposal(proposal.level) if partial else proposal
             level = proposal.level
             self._evaluated = [(s, at) for s, at in self._evaluated if not run.covers(s)]
             self._evaluated.append((run, level))

@@ -100,7 +100,8 @@ def blame_buffers(error: RuntimeError, model: nn.Module | None, settings: Settin
         if buffer.is_floating_point() and buffer.dtype != dtype
         if not hasattr(module, "running_mean")
     ]
-    if names and (clash := _DTYPE_CLASH.search(str(error))):
+    cause = str(error).rpartition("got RuntimeError")[2]  # without what dynamo puts before it
+    if names and (clash := _DTYPE_CLASH.search(cause)):
         raise InputError(
             f"An op got tensors of two dtypes: {clash[0].strip()[-200:]}\n"
             f"  compute_dtype={dtype} casts parameters, but not these buffers: "

@@ -76,6 +76,12 @@ def test_one_plan_spans_the_blocks(group):
     assert elements(collectives(lambda: roomy(tokens(0)).backward()), "gather") == 0
 
 
+@torch.no_grad()
+def test_the_least_budget_for_an_evaluation_serves_its_largest_graph():
+    sharded, plain = tightest_pair(deep(), batch=tokens(0, 64))
+    assert sharded(tokens(0, 64)).item() == pytest.approx(plain.cpu()(tokens(0, 64)).item(), 1e-4)
+
+
 def test_the_first_pass_offloads_no_more_than_the_plan_does(device):
     sharded, plain = tightest_pair(deep(), batch=tokens(0, 64))
     engine = sharded._deepcompile_engine
