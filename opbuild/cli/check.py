@@ -23,7 +23,8 @@ def _show(result: "Result") -> None:
 
 def check(
     accelerator: Annotated[
-        str | None, typer.Argument(help="Its name. The default is the one that opbuild selects.")
+        str | None,
+        typer.Argument(help="Its name, or module:Class. The default is the selected one."),
     ] = None,
     only: Annotated[
         list[str] | None,

@@ -1,6 +1,7 @@
 """A module built at install time is used when it is right, and only then."""
 
 import importlib
+import json
 import sys
 
 import pytest
@@ -76,6 +77,37 @@ def test_it_is_used_until_its_description_changes(folder, monkeypatch, kind, cap
     assert kind().load() == "compiled"
 
 
+def archive(folder, value):
+    script(folder / "libs/x.cpp", f'extern "C" int elsewhere() {{ return {value}; }}')
+    run("sh", "-c", "c++ -fPIC -c x.cpp && ar r libx.a x.o", cwd=folder / "libs")
+    script(folder / "k.cpp", module('"i", elsewhere()', 'extern "C" int elsewhere();'))
+
+
+def test_it_is_not_used_after_an_archive_that_it_holds_has_changed(folder, monkeypatch):
+    archive(folder, 8)
+    builder = Plain()
+    builder.link = [f"-L{folder}/libs", "-lx"]
+    build(builder.builder())
+    monkeypatch.syspath_prepend(folder / "out")
+    assert builder.load() is importlib.import_module(Plain.NAME)
+    archive(folder, 7)
+    assert builder.load().value() == 7
+
+
+def test_the_first_releases_record_is_understood(folder, monkeypatch):
+    build(Plain().builder())
+    (record,) = folder.glob("out/*.json")
+    # That release added no flags, and copied the cache's manifest as it was.
+    manifest = json.loads(record.read_text())
+    asked = manifest.pop("builder")
+    manifest["recipe"] |= {part: asked[part] for part in asked if part.endswith("flags")}
+    record.write_text(json.dumps(manifest))
+    monkeypatch.syspath_prepend(folder / "out")
+    assert Plain().load() is importlib.import_module(Plain.NAME)
+    monkeypatch.setattr(Plain, "flags", ["-DMORE=1"])
+    assert Plain().load().value() == 2
+
+
 def test_a_cuda_module_is_installed_for_gpus_in_common_use(nvcc, monkeypatch):
     class Kernels(compat.CUDAOpBuilder):
         NAME, MIN_COMPUTE_CAPABILITY = "kernels", 8
@@ -92,9 +124,7 @@ def test_a_cuda_module_is_installed_for_gpus_in_common_use(nvcc, monkeypatch):
 
 @pytest.mark.parametrize("where", ["LDFLAGS", "LIBRARY_PATH", "the builder"])
 def test_a_probe_sees_the_libraries_that_the_build_sees(folder, monkeypatch, where):
-    script(folder / "libs/x.cpp", 'extern "C" int elsewhere() { return 9; }')
-    run("sh", "-c", "c++ -fPIC -c x.cpp && ar r libx.a x.o", cwd=folder / "libs")
-    script(folder / "k.cpp", module('"i", elsewhere()', 'extern "C" int elsewhere();'))
+    archive(folder, 9)
     builder = Plain()
     builder.link = ["-lx"]
     assert not builder.has_function("elsewhere", ["x"])

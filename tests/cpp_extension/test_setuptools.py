@@ -97,6 +97,14 @@ def test_a_subclass_can_hook_each_extension_and_others_are_built_too(tmp_path):
     assert (value_of("k", tmp_path / "out"), value_of("c", tmp_path / "out")) == ("8\n", "8\n")
 
 
+def test_a_second_checkout_compiles_nothing(project, monkeypatch):
+    project.builder(monkeypatch)
+    for checkout in ("first", "second"):
+        monkeypatch.chdir(script(project.folder / checkout / "k.cpp", module('"i", 1')).parent)
+        build(CppExtension("k", ["k.cpp"], include_dirs=["."], library_dirs=["."]))
+        assert (project.compiles, len(os.listdir("out"))) == (1, 1)
+
+
 def test_shared_lists_stay_as_they_were():
     shared = ["include"]
     assert CppExtension("k", [], include_dirs=shared).include_dirs[0] == "include"

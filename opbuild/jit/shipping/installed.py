@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from opbuild.jit import flags, targets, torch_install
 from opbuild.jit.cache import key, reader
 from opbuild.jit.cache.key import Json
+from opbuild.jit.native import link_state
 from opbuild.jit.native.compiler import STABLE_ABI, NativeCompiler
 from opbuild.jit.spec import BuildSpec
 
@@ -32,6 +34,12 @@ def record(module: Path, artifact: Path, asked: BuildSpec) -> None:
         "headers": key.header_checksums(asked, manifest["watched"]),
         **{part: flags.without_paths(getattr(asked, field)) for part, field in _FLAGS.items()},
     }
+    if trait := manifest["watched"]["traits"].get("linked"):
+        # A file's label is its folder's place among the flags, and setuptools adds folders.
+        linked = json.loads(trait)
+        files = link_state.files(asked, linked, system=False)
+        states = {label: link_state.state_of(path) for label, path in files.items()}
+        manifest["builder"]["linked"] = json.dumps({**linked, "states": states})
     manifest_of(module).write_text(json.dumps(manifest, indent=1))
 
 
@@ -60,9 +68,9 @@ def is_stale(manifest: Json, spec: BuildSpec) -> str | None:
     for part, field in _FLAGS.items():
         if _untargeted(flags.without_paths(getattr(spec, field))) != _untargeted(asked[part]):
             return f"its {part} have changed"
-    # A recipe also lists the archives that the flags name.
+    # The first release's record also lists the archives and scripts that the flags name.
     sources = [
-        item for item in asked["sources"] if os.path.splitext(item[0])[1] not in (".a", ".o")
+        item for item in asked["sources"] if re.search(r"(?i)\.c(|c|pp|xx|\+\+|u)$", item[0])
     ]
     if [name for name, _ in sources] != [source.name for source in spec.sources]:
         return "its list of sources has changed"
@@ -73,6 +81,8 @@ def is_stale(manifest: Json, spec: BuildSpec) -> str | None:
     for label, checksum in key.header_checksums(spec, manifest["watched"]).items():
         if os.path.isfile(paths.get(label, "")) and checksum != asked["headers"].get(label):
             return f"{paths[label]} has changed"
+    if "linked" in asked and (changed := link_state.change(spec, asked["linked"], exact=False)):
+        return f"it was built with other {changed}"
     return None
 
 
