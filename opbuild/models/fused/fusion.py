@@ -165,7 +165,7 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
 
 
 def _make_channels_last(module: nn.Module) -> list[nn.Module]:
-    managed = []
+    managed: list[nn.Module] = []
     for layer in (module, *module.children()):
         conv = getattr(layer, "base_layer", layer)
         if type(conv) is nn.Conv2d and layout.manage(conv):

@@ -149,10 +149,11 @@ def conv(
         return op.conv2d(x, layer.weight, layer.bias, upsample=upsample, residual=residual, **shape)
     x = F.interpolate(x, scale_factor=2.0, mode="nearest") if upsample else x
     x = F.pad(x, (0, 1, 0, 1)) if pad_end else x
+    base: Module = getattr(layer, "base_layer", layer)
     if takes_any_layout(layer):
-        layout.take(getattr(layer, "base_layer", layer))
+        layout.take(base)
     else:
-        layout.give_back(getattr(layer, "base_layer", layer))
+        layout.give_back(base)
         x = x.contiguous()
     out: Tensor = layer(x)
     return out if residual is None else residual + out
