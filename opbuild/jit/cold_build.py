@@ -81,12 +81,13 @@ def stamps(paths: Iterable[str]) -> Stamps:
     return found
 
 
-def held_still(before: Stamps, now: Stamps, began: int) -> bool:
+def changed(before: Stamps, now: Stamps, began: int) -> set[str]:
     """A file that was not known to be an input before is judged by the clock."""
-    return all(
-        stamp == before[path] if path in before else stamp is not None and stamp[0] <= began
+    return {
+        path
         for path, stamp in now.items()
-    )
+        if (stamp != before[path] if path in before else stamp is None or stamp[0] > began)
+    }
 
 
 def _attempt(
@@ -94,7 +95,7 @@ def _attempt(
 ) -> Path | None:
     """One compile. None if an input changed meanwhile; `headers` then has grown to name it."""
     began = time.time_ns()
-    before = stamps([*key.input_files(spec), *headers])
+    before = stamps([*key.input_files(spec, compiler), *headers])
     recipe = key.recipe_of(spec, compiler)
     log.info("compiling %s", spec.label)
     with store.private_folder(root) as folder:
@@ -113,7 +114,7 @@ def _attempt(
         watched = watch_list(spec, compiled)
         sums = key.header_checksums(spec, watched)
         headers.update(key.header_paths(spec, watched).values(), map(str, compiled.headers))
-        if not held_still(before, stamps({*before, *headers}), began):
+        if changed(before, stamps({*before, *headers}), began):
             return None
         try:
             artifact = store.publish(root, spec, recipe, watched, sums, compiled)

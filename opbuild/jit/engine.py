@@ -75,11 +75,10 @@ def find(request: Request) -> Path | None:
 def show_output(spec: BuildSpec, artifact: Path) -> None:
     """Under `verbose`, log what the compiler said, however long ago that was."""
     if log.isEnabledFor(logging.INFO):
-        path = reader.log_of(settings.cache_dir(), artifact.parent)
-        if path.is_file():
-            with contextlib.suppress(OSError):
-                said = path.read_text(encoding="utf-8", errors="replace").rstrip()
-                log.info("the compiler's output for %s, kept in %s:\n%s", spec.label, path, said)
+        with contextlib.suppress(OSError, CacheError):
+            path = reader.log_of(settings.cache_dir(), artifact.parent)
+            said = path.read_text(encoding="utf-8", errors="replace").rstrip()
+            log.info("the compiler's output for %s, kept in %s:\n%s", spec.label, path, said)
 
 
 def _candidates(request: Request, useless: Collection[Path]) -> Iterator[Path]:

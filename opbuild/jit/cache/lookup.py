@@ -44,7 +44,7 @@ class Request:
         def accepts(watched: Json) -> bool:
             return self.objection(watched, exact=exact, can_build=can_build) is None
 
-        shipped, note_use = root in self.bundles, root == settings.cache_dir()
+        shipped, note_use = root in self.bundles, root not in self.read_only_roots()
         yield from reader.find(root, self.spec, recipe, accepts, shipped=shipped, note_use=note_use)
         if not exact and (released := self.compiler._released(self.spec)):
             earlier = key.recipe_of(self.spec, released)

@@ -27,9 +27,13 @@ def running_file(bundle: Path) -> str | None:
         # Not getattr: that would wake a lazy module.
         if issubclass(type(module), ModuleType):
             file = object.__getattribute__(module, "__dict__").get("__file__")
-            if isinstance(file, str) and os.path.dirname(os.path.join(os.getcwd(), file)) == folder:
+            if isinstance(file, str) and _folder_of(file) == folder:
                 return os.path.join(folder, os.path.basename(file))
     return None
+
+
+def _folder_of(file: str) -> str:
+    return os.path.dirname(file if os.path.isabs(file) else Path(file).absolute())
 
 
 def require_trusted(bundle: Path, inside: Iterable[str], running: str) -> None:

@@ -119,6 +119,8 @@ def _watched_link(
     spec = commands.spec
     asking: Sequence[str] = [link_inputs.ASK]
     before: cold_build.Stamps = {}
+    moved: set[str] = set()
+    outputs: set[str] = set()
     for _ in range(cold_build.ATTEMPTS):
         began = time.time_ns()
         steps[OUTPUT] = [*link, *asking]
@@ -132,12 +134,15 @@ def _watched_link(
             read = link_inputs.reported(commands)
         else:
             read, said = link_inputs.traced(said, commands)
-        record = link_inputs.record_of(commands, link, read)
+        record = link_inputs.record_of(commands, link, read, outputs)
         files = link_state.files(spec, record)
         record["states"] = {label: link_state.state_of(path) for label, path in files.items()}
         outside = [path for path in read if Path(path).parent != commands.folder]
         now = cold_build.stamps([*files.values(), *outside])
-        if cold_build.held_still(before, now, began):
+        earlier, moved = moved, cold_build.changed(before, now, began)
+        # A file that a flag names, that is not read and that each link changes, as with -Map.
+        outputs |= (earlier & moved) - set(read)
+        if not moved:
             traits["linked"] = json.dumps(record, sort_keys=True)
             return said
         before = now

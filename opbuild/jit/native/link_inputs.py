@@ -51,7 +51,9 @@ def traced(said: str, commands: Commands) -> tuple[list[str], str]:
     return paths, "".join(rest)
 
 
-def record_of(commands: Commands, link: Sequence[str], read: Iterable[str]) -> key.Json:
+def record_of(
+    commands: Commands, link: Sequence[str], read: Iterable[str], outputs: set[str]
+) -> key.Json:
     """What `link_state` judges, without the states."""
     spec = commands.spec
     roots = set(link_state.roots(spec).values())
@@ -65,6 +67,7 @@ def record_of(commands: Commands, link: Sequence[str], read: Iterable[str]) -> k
     given = [*spec.ldflags, *option_files.named_in(spec.ldflags)]
     # A library that -l could mean is left to the linker, which knows whether it did.
     inputs = {*read, *flags.named_files([flag for flag in given if not flag.startswith("-l")])}
+    inputs -= outputs - set(option_files.reached_by(spec.ldflags))
     inputs.update([member for path in inputs for member in _thin_members(path)])
     names: set[str] = set()
     paths: set[str] = set()

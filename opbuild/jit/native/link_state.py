@@ -23,10 +23,12 @@ def roots(spec: BuildSpec) -> dict[str, str]:
     groups = {
         "-L": flags.library_dirs(spec.ldflags),
         "beside": list(map(os.path.dirname, named)),
-        "LIBRARY_PATH": list(filter(None, os.environ.get("LIBRARY_PATH", "").split(":"))),
+        "LIBRARY_PATH": [
+            os.path.abspath(p) for p in os.environ.get("LIBRARY_PATH", "").split(":") if p
+        ],
     }
     return {
-        f"{kind}{i}": os.path.join(os.getcwd(), path).rstrip("/") or "/"
+        f"{kind}{i}": path.rstrip("/") or "/"
         for kind, paths in groups.items()
         for i, path in enumerate(paths)
     }

@@ -19,17 +19,19 @@ def expanded(flags: Iterable[str], within: tuple[str, ...] = ()) -> list[str]:
     return result
 
 
-def named_in(flags: Iterable[str]) -> list[str]:
-    """The flags inside every option file that these lead to, for whichever tool."""
-    found: list[str] = []
+def reached_by(flags: Iterable[str]) -> dict[str, list[str]]:
+    """Every option file that the flags lead to, for whichever tool, with the flags inside it."""
+    found: dict[str, list[str]] = {}
     pending = list(_files(flags))
-    seen = set(pending)
     while pending:
-        words = _words(pending.pop()) or []
-        found += words
-        pending += set(_files(words)) - seen
-        seen.update(pending)
+        if (path := pending.pop()) not in found:
+            found[path] = _words(path) or []
+            pending += _files(found[path])
     return found
+
+
+def named_in(flags: Iterable[str]) -> list[str]:
+    return [flag for words in reached_by(flags).values() for flag in words]
 
 
 def _files(flags: Iterable[str]) -> Iterator[str]:

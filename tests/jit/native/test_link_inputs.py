@@ -132,3 +132,11 @@ def test_a_bundle_that_needs_an_absent_soname_gives_way_to_a_build(project, libr
     monkeypatch.setenv("OPBUILD_PREBUILT", str(bundle))
     assert builder.build().is_relative_to(bundle)
     assert builder.load().f() == 2
+
+
+def test_a_file_that_the_linker_writes_is_no_input(project, library):
+    builder = library(1, ARCHIVE, "-L{d} -ldep -Wl,-Map={d}/map")
+    first = builder.build()
+    (project.folder / "lib/map").write_text("Read, and thrown away.")
+    assert builder.build() == first
+    assert library(2, ARCHIVE, "-L{d} -ldep -Wl,-Map={d}/map").load().f() == 2

@@ -10,7 +10,7 @@ from opbuild.errors import CacheError, CompileError
 from opbuild.jit.cache import pruning
 from opbuild.jit.shipping import bundle
 from tests import tools
-from tests.jit.project import script
+from tests.jit.project import Project, script
 
 
 def function(name, value, prelude=""):
@@ -167,3 +167,15 @@ threading.Thread(target=load).start()
 sys.exit()
 """
     assert project.load(sources=[project.source, *sources(project, 1)], before=late) == 1
+
+
+def test_separately_compiled_device_code_links_across_builds(tmp_path, monkeypatch, nvcc):
+    project = Project(tmp_path, ".cu", "needs a stand-in name")
+    files = sources(project, 2)
+    kernel = "namespace { __global__ void kernel() { shared(); } }"
+    files[0].write_text(function("f0", 0, f"__device__ void shared() {{}}\n{kernel}"))
+    builder = project.builder(monkeypatch, sources=files, nvcc_args=["-rdc=true"])
+    for value in (1, 2):
+        files[1].write_text(function("f1", value, f"__device__ void shared();\n{kernel}"))
+        assert builder.load().f1() == value
+    assert len(objects(project)) == 3

@@ -120,3 +120,10 @@ def test_another_compiler_gets_the_cache_and_bundles(project, tmp_path, monkeypa
     monkeypatch.setenv("OPBUILD_PREBUILT", str(tmp_path / "bundle"))
     assert builder.build().with_name("note").is_relative_to(tmp_path / "bundle")
     assert len(calls) == 2
+
+
+def test_a_bundle_loads_for_a_user_who_has_no_home(project, tmp_path):
+    assert project.load() == 1
+    homeless = {"OPBUILD_CACHE_DIR": None, "XDG_CACHE_HOME": None, "OPBUILD_LOG": "info"}
+    homeless |= {"HOME": "nowhere", "OPBUILD_PREBUILT": project.cache.rename(tmp_path / "bundle")}
+    assert project.load(homeless) == 1
