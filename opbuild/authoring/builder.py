@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from opbuild.errors import BuildError, InputError, UnsupportedError
 from opbuild.jit import engine, flags, targets
-from opbuild.jit.native import torch_includes
-from opbuild.jit.native.compiler import NativeCompiler
+from opbuild.jit.native import NativeCompiler, torch_includes
 from opbuild.jit.spec import BuildSpec, Compiler
 
 if TYPE_CHECKING:

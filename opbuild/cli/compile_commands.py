@@ -20,8 +20,7 @@ def compile_commands(
 ) -> None:
     """Add the sources of ops to compile_commands.json, for clangd. It compiles nothing."""
     from opbuild.jit import targets
-    from opbuild.jit.native import compile_database
-    from opbuild.jit.native.compiler import NativeCompiler
+    from opbuild.jit.native import NativeCompiler, compile_database
     from opbuild.jit.shipping import bundle
     from opbuild.plugin import selection
 

@@ -60,7 +60,7 @@ def stubs(
 def _exports(builder: OpBuilder) -> dict[str, Export]:
     """Those of its first variant, and of its parts."""
     from opbuild.authoring.exports import exports_of
-    from opbuild.jit.native.compiler import NativeCompiler
+    from opbuild.jit.native import NativeCompiler
 
     found: dict[str, Export] = {}
     for part in builder.parts():

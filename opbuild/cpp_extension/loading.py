@@ -19,7 +19,7 @@ from opbuild import settings
 from opbuild.authoring.inline import _write as write_sources
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.jit import engine, progress, torch_install
-from opbuild.jit.native.compiler import NativeCompiler
+from opbuild.jit.native import NativeCompiler
 from opbuild.jit.shipping import torch_spec
 from opbuild.jit.spec import BuildSpec
 

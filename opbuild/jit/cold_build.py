@@ -12,9 +12,8 @@ from pathlib import Path
 from opbuild import settings
 from opbuild.errors import BuildError, CacheError, CompileError
 from opbuild.jit import progress
-from opbuild.jit.cache import key, pruning, reader, store
+from opbuild.jit.cache import Request, key, pruning, reader, store
 from opbuild.jit.cache.locks import build_lock
-from opbuild.jit.cache.lookup import Request
 from opbuild.jit.cache.watch_list import watch_list
 from opbuild.jit.spec import BuildSpec, Compiler
 

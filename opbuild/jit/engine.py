@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 from opbuild import settings
 from opbuild.errors import BuildError, CacheError, NotPrebuiltError, ToolchainError
-from opbuild.jit.cache import reader
-from opbuild.jit.cache.lookup import Request
+from opbuild.jit.cache import Request, reader
 from opbuild.jit.spec import BuildSpec, Compiler
 
 T = TypeVar("T")

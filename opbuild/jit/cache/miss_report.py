@@ -8,9 +8,8 @@ from typing import Any
 
 from opbuild import settings
 from opbuild.errors import NotPrebuiltError
-from opbuild.jit.cache import key, reader
+from opbuild.jit.cache import Request, key, reader
 from opbuild.jit.cache.key import Json
-from opbuild.jit.cache.lookup import Request
 
 
 def not_prebuilt(request: Request, recipe: Json) -> NotPrebuiltError:

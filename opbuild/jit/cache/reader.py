@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from opbuild.errors import CacheError
-from opbuild.jit.cache import key, trust
+from opbuild.jit.cache import key
 from opbuild.jit.cache.key import Json
 from opbuild.jit.spec import BuildSpec
 
@@ -201,11 +201,16 @@ def find(
 def _trusted_artifact(root: Path, entry: Path, expected: list[Json], shipped: bool) -> Path | None:
     if not (names := _names_in(entry)):
         return None
-    way = [folder for folder in trust.above(str(entry)) if len(folder) > len(str(root))]
-    inside = [*way, str(entry), *(f"{entry}/{name}" for name in names)]
+    parts = str(entry).split("/")
+    way = ["/".join(parts[:end]) or "/" for end in range(1, len(parts) + 1)]
+    depth = len(str(root).rstrip("/").split("/"))
+    inside = [*way[depth:], *(f"{entry}/{name}" for name in names)]
     refusal = None
     try:
-        trust.require_trusted(root, inside)
+        if not _is_private(way[: depth - 1], [str(root), *inside]):
+            from opbuild.jit.cache import trust
+
+            trust.require_trusted(root, inside)
         if artifact := verified_artifact(entry, expected):
             return artifact
     except CacheError as error:
@@ -222,6 +227,21 @@ def _trusted_artifact(root: Path, entry: Path, expected: list[Json], shipped: bo
         raise refusal
     log.info("%s is damaged, and will not be used", entry)
     return None
+
+
+def _is_private(above: list[str], inside: list[str]) -> bool:
+    """The usual case, which leaves `trust` nothing to judge: only we and root can write."""
+    users = (0, os.geteuid())
+    for count, path in enumerate((*above, *inside)):
+        try:
+            info = os.lstat(path)
+        except OSError:
+            return False
+        is_sticky_above = count < len(above) and info.st_mode & stat.S_ISVTX
+        is_open = info.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_sticky_above
+        if is_open or info.st_uid not in users or stat.S_ISLNK(info.st_mode):
+            return False
+    return True
 
 
 def mark_used(path: str | Path) -> None:

@@ -14,8 +14,7 @@ import opbuild
 from opbuild import settings
 from opbuild.errors import CacheError
 from opbuild.jit import cold_build, flags, torch_install
-from opbuild.jit.cache import key, reader, store
-from opbuild.jit.cache.lookup import Request
+from opbuild.jit.cache import Request, key, reader, store
 from opbuild.jit.compiler_output import Compiled
 from opbuild.jit.native import (
     cuda_libraries,

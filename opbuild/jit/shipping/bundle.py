@@ -13,8 +13,7 @@ from typing import Protocol
 from opbuild import settings
 from opbuild.errors import BuildError, InputError
 from opbuild.jit import engine, pool, targets
-from opbuild.jit.cache import reader, store
-from opbuild.jit.cache.lookup import Request
+from opbuild.jit.cache import Request, reader, store
 from opbuild.jit.cold_build import compile_into
 from opbuild.jit.compiler_output import Compiled
 from opbuild.jit.spec import BuildSpec, Compiler

@@ -15,8 +15,7 @@ from pathlib import Path
 from opbuild.jit import flags, targets, torch_install
 from opbuild.jit.cache import key, reader
 from opbuild.jit.cache.key import Json
-from opbuild.jit.native import link_state
-from opbuild.jit.native.compiler import STABLE_ABI, NativeCompiler
+from opbuild.jit.native import STABLE_ABI, NativeCompiler, link_state
 from opbuild.jit.spec import BuildSpec
 
 _FLAGS = {"C++ flags": "cxx_args", "nvcc flags": "nvcc_args", "linker flags": "ldflags"}

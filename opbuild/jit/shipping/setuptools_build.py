@@ -15,8 +15,7 @@ from setuptools.command.build_ext import build_ext
 from opbuild import settings
 from opbuild.jit import pool, targets, torch_install
 from opbuild.jit.cache import store
-from opbuild.jit.native import tool_choice
-from opbuild.jit.native.compiler import NativeCompiler
+from opbuild.jit.native import NativeCompiler, tool_choice
 from opbuild.jit.shipping import bundle, installed, torch_spec
 from opbuild.jit.shipping.wheels import BuildBundles, BundleExtension, built
 from opbuild.jit.spec import BuildSpec
