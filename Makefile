@@ -8,7 +8,8 @@ NATIVE = $(shell git ls-files '*.h' '*.cuh' '*.cu' '*.cpp' ':!tests/jit/format1'
 # A few minutes of tests that between them use every dependency.
 QUICK := tests/test_private_torch_names.py tests/cli/test_cache.py tests/cli/test_doctor.py \
 	tests/plugin/test_selection.py tests/jit/cache/test_concurrency.py tests/jit/triton \
-	tests/ops/attention/test_front.py tests/models/test_optimize.py
+	tests/ops/attention/test_front.py tests/models/test_optimize.py \
+	tests/models/families tests/deepcompile/integrations/test_stock_methods.py
 
 .PHONY: demo test lint test-lowest test-newest
 

@@ -153,7 +153,8 @@ def _folder(role: str, path: Path, must_write: bool) -> _Folder:
         trust.require_trusted(path)
     except OpBuildError as error:
         problem = str(error)
-    return _Folder(role, path, cache.summary(pruning.list_entries(path)), writable, problem)
+    contents = cache.summary(pruning.list_entries(path, objects=True))
+    return _Folder(role, path, contents, writable, problem)
 
 
 def _show(report: _Report) -> None:

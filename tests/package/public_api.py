@@ -13,7 +13,7 @@ import opbuild
 from opbuild.cli.app import app
 
 RECORD = Path(__file__).with_name("public_api.txt")
-PACKAGES = ("opbuild", "opbuild.models.fused", "opbuild.ops.attention")
+PACKAGES = ("opbuild", "opbuild.cpp_extension", "opbuild.models.fused", "opbuild.ops.attention")
 OPS = ("attention", "inference", "spatial_inference", "workspace")
 P = inspect.Parameter
 
@@ -63,6 +63,8 @@ def current():
     found = {}
     for name in PACKAGES:
         found.update(_members(name, importlib.import_module(name)))
+    for name in ("Trainer", "Seq2SeqTrainer"):  # Their arguments are transformers' own.
+        found[f"opbuild.deepcompile.{getattr(opbuild.deepcompile, name).__name__}"] = None
     for op in OPS:
         found.update(_attributes(f"op:{op}", type(opbuild.load_op(op, portable=True))))
     return found | dict(_commands("opbuild", typer.main.get_command(app)))
