@@ -13,7 +13,7 @@ import opbuild
 from opbuild.cli.app import app
 
 RECORD = Path(__file__).with_name("public_api.txt")
-PACKAGES = ("opbuild", "opbuild.cpp_extension", "opbuild.models.fused", "opbuild.ops.attention")
+PACKAGES = ("opbuild", "opbuild.models.fused", "opbuild.ops.attention")
 OPS = ("attention", "inference", "spatial_inference", "workspace")
 P = inspect.Parameter
 
