@@ -73,7 +73,7 @@ def optimization_report(x: object) -> Report:
             left[path] = f"{type(component).__name__} is not a model that optimize() knows"
         for name, model in models:
             fusion = fusion_of(model)
-            if fusion is None:
+            if fusion is None or _is_compiled(model):
                 compiled = _is_compiled(component) or _is_compiled(model)
                 left[name] = "torch.compile has it" if compiled else "it is not optimized"
                 continue

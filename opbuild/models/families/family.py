@@ -46,4 +46,4 @@ class Family:
     image_slots: Collection[str] = ()
     """A child under one of these names is handed the image that flows through the model."""
     output_slots: Collection[str] = ()
-    """The caller receives what these children return, so it is row-major."""
+    """What these children return leaves the model or enters another, so it is row-major."""

@@ -164,7 +164,10 @@ def flatten(module, args, result=None):
 
 @pytest.mark.parametrize("name", ["unet", "vae"])
 @torch.no_grad()
-def test_a_hook_that_is_added_later_may_flatten_what_it_could_in_a_stock_model(device, name):
+def test_a_hook_that_is_added_later_may_flatten_what_it_could_in_a_stock_model(
+    device, name, monkeypatch
+):
+    monkeypatch.setattr(layers, "fuses_gemms", lambda x: True)
     stock, ours = (getattr(pipelines, name)().to(device) for _ in range(2))
     run = call if name == "unet" else lambda model: model(noise(1, 3, 8, 8).to(device))[0]
     fuse(ours)

@@ -95,5 +95,5 @@ FAMILY = Family(
         ),
     },
     image_slots=images.SLOTS,
-    output_slots=("conv_out", "quant_conv"),
+    output_slots=("conv_out", "quant_conv", "post_quant_conv"),
 )

@@ -13,6 +13,7 @@ from opbuild.models.fused.forward import row_major_results
 SLOTS = frozenset(
     {"down_blocks", "mid_block", "up_blocks", "resnets", "attentions", "upsamplers", "downsamplers"}
 )
+_FOLLOWED = SLOTS | {"conv_in", "blocks", "conv_out"}  # These three embed a ControlNet's hint.
 _LIBRARIES = ("torch.", "diffusers.", "peft.")
 
 
@@ -28,7 +29,9 @@ def guarded(model: nn.Module) -> Iterator[bool]:
         for child in module.children() if is_unknown else ():
             layout.note_parent(module, child)
         is_list = type(module) is nn.ModuleList
-        waiting += [child for name, child in module._modules.items() if is_list or name in SLOTS]
+        waiting += [
+            child for name, child in module._modules.items() if is_list or name in _FOLLOWED
+        ]
     token = row_major_results.set(found)
     try:
         yield found
