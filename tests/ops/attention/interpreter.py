@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from opbuild.ops.attention import Attention
@@ -80,6 +81,17 @@ def spread_out(tensor, dimension):
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
 
 
+def mend_loop_bounds():
+    """Triton 3.6 reads a bound as int() of an array of one element, which NumPy 2.4 refuses."""
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
 def main(path):
     """Replace a file's {name: (call, capability, far dimension)} by {name: (kernel, result)}."""
     results = {}
@@ -92,4 +104,5 @@ def main(path):
 
 
 if __name__ == "__main__":
+    mend_loop_bounds()
     main(sys.argv[1])
