@@ -37,12 +37,10 @@ def debugging(op: str) -> bool:
     return value.lower() in _ON or op in names or op.rpartition("::")[2] in names
 
 
-def cache_limit() -> int | None:
-    """The size in bytes that the cache prunes itself to, or None."""
-    from opbuild import units
-
+def cache_limit() -> str | None:
+    """The size that the cache prunes itself to, as it was written, or None."""
     value = text("OPBUILD_CACHE_LIMIT") or "20GiB"
-    return None if value.lower() in _OFF else units.parse_bytes(value, "OPBUILD_CACHE_LIMIT")
+    return None if value.lower() in _OFF else value
 
 
 def cache_dir() -> Path:

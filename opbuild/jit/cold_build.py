@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from opbuild import settings
+from opbuild import settings, units
 from opbuild.errors import BuildError, CacheError, CompileError
 from opbuild.jit import progress
 from opbuild.jit.cache import Request, key, pruning, reader, store
@@ -35,7 +35,8 @@ def compile_into(root: Path, request: Request, useless: Collection[Path] = ()) -
 
     `useless` are artifacts there that the caller could not open.
     """
-    limit = settings.cache_limit()
+    written = settings.cache_limit()
+    limit = units.parse_bytes(written, "OPBUILD_CACHE_LIMIT") if written else None
     with progress.compiling(request.spec.label):
         artifact = find_or_compile(root, request, store.FOLDERS, useless)
     # The objects of a bundle's build are in the cache too.

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from opbuild.errors import InputError
+from opbuild.errors import InputError, ToolchainError
 from opbuild.jit import targets
-from opbuild.jit.native import toolchain
+from opbuild.jit.native import diagnosis, toolchain
 from opbuild.jit.native.commands import Commands
 from tests import tools
 from tests.jit.cache.test_key import lacking
@@ -117,3 +117,10 @@ def test_clang_builds_and_names_the_openmp_that_it_lacks(project):
     lacks = script(project.tools / "lacks", f'#!/bin/sh\nexec {clang} -nobuiltininc "$@"\n')
     project.source.write_text("#include <omp.h>\n")
     assert "apt install libomp-" in project.error({"CXX": lacks})
+
+
+def test_parts_of_two_cuda_releases_are_not_blamed_on_the_source(commands):
+    said = "ptxas k.ptx, line 9; fatal   : Unsupported .version 9.2; current version is '9.0'\n"
+    error = diagnosis.failure(said, commands(), 1)
+    assert isinstance(error, ToolchainError)
+    assert "writes PTX 9.2, and its ptxas reads up to 9.0" in str(error)
