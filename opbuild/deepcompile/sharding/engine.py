@@ -184,6 +184,8 @@ class Engine:
         self._lookahead.start(training)
         written = self._view.refresh()
         if self._trainable != [param.shard.requires_grad for param in self.params]:
+            for param in self.params:
+                param.rewrite_tables()
             self.resize()
         self._stale = self.handle.start_forward(self.id) or written
         accumulates = training and self._gradient_bytes() > 0

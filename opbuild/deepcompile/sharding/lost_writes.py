@@ -12,7 +12,16 @@ from opbuild.errors import UnsupportedError
 _PARAMETER = "_deepcompile_parameter"
 
 
-class GatheredWeight(Tensor):
+class _LikeTensor(type(Tensor)):  # type: ignore[misc]
+    """A compiled graph's first call fails on any input whose type is not in a list of torch's."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is Tensor
+
+    __hash__ = type.__hash__
+
+
+class GatheredWeight(Tensor, metaclass=_LikeTensor):
     """A plain tensor, but for the ways of changing one that no version counter would show."""
 
     __torch_function__ = _torch.disabled_torch_function

@@ -14,6 +14,9 @@ from opbuild import _torch
 from opbuild.deepcompile.sharding.mesh import Split
 from opbuild.errors import InputError, UnsupportedError
 
+SHARDS = "_deepcompile_shards"
+"""The attribute that holds a module's flat shards, where its parameters are DTensors."""
+
 
 @dataclass(eq=False)
 class Param:
@@ -59,6 +62,14 @@ class Param:
         flat = part.new_zeros(self.shard_numel)
         flat[: part.numel()] = part.reshape(-1)
         return flat
+
+    def rewrite_tables(self) -> None:
+        """Dynamo may not look at a tensor's `requires_grad` again while its dict is unchanged."""
+        for module, _ in self.owners:
+            table = vars(module).get(SHARDS, module._parameters)
+            entries = dict(table)
+            table.clear()
+            table.update(entries)
 
     def wrap(self, flat: Tensor) -> Tensor:
         """A flat, padded tensor in the form of `parameter`, over the same memory."""

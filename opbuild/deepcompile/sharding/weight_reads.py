@@ -17,11 +17,8 @@ from torch import Tensor, nn
 
 from opbuild import _torch
 from opbuild.deepcompile.sharding.lost_writes import mark_gathered
-from opbuild.deepcompile.sharding.params import Param
+from opbuild.deepcompile.sharding.params import SHARDS, Param
 from opbuild.deepcompile.sharding.registry import ENGINE, LENT, locate, param_of
-
-SHARDS = "_deepcompile_shards"
-"""The attribute that holds a module's flat shards, where its parameters are DTensors."""
 
 Weight = tuple[str, tuple[int, ...], torch.dtype]
 

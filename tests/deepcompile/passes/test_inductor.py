@@ -1,11 +1,13 @@
 """What inductor must not undo: the order of collectives, and the buffers that they use."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 
 from opbuild import deepcompile as dc
+from opbuild.deepcompile.planning import ladder
 from tests.deepcompile.models import (
     Net,
     assert_same_gradients,
@@ -30,13 +32,14 @@ def batch(seed):
 
 @on_ranks(2)
 def test_no_buffer_is_reused_while_the_runtime_holds_it(group):
-    for budget in ("1GiB", least_budget(net, batch(0), group, backend="inductor")):
-        sharded, plain = pair(net(), group, "inductor", memory_budget=budget)
-        for seed in range(3):
-            backward_both(sharded, plain, group, batch, seed)
+    for rung in (max, min):  # the plan that keeps everything, and the one that offloads it
+        sharded, plain = pair(net(), group, "inductor", memory_budget="1GiB")
+        with mock.patch.object(ladder, "highest_fitting", lambda *a, pick=rung: pick(a[2:])):
+            for seed in range(3):
+                backward_both(sharded, plain, group, batch, seed)
         assert_same_gradients(sharded, plain, group)
         plan = dc.get_plan(sharded)
-        assert plan.kept if budget == "1GiB" else plan.offloaded_activations
+        assert plan.kept if rung is max else plan.moved.activation_bytes
 
 
 @on_ranks(2)

@@ -101,7 +101,7 @@ def test_no_change_to_a_gathered_weight_is_lost_in_silence():
     model[0].bias.requires_grad = False
     model[1].weight.requires_grad_()
     assert [param.requires_grad for param in model.parameters()] == [True, False, True, False]
-    total = torch.compile(lambda weight: weight.sum(), backend="eager", fullgraph=True)
+    total = torch.compile(lambda weight: weight.sum(), backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(total(model[0].weight).cpu(), layers()[0].weight.sum())
 
 
