@@ -4,12 +4,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints-dev.txt
+PEERS ?= $(VENV)/peers
 NATIVE = $(shell git ls-files '*.h' '*.cuh' '*.cu' '*.cpp' ':!tests/jit/format1')
 # A few minutes of tests that between them use every dependency.
 QUICK := tests/test_private_torch_names.py tests/cli/test_cache.py tests/cli/test_doctor.py \
 	tests/plugin/test_selection.py tests/jit/cache/test_concurrency.py tests/jit/triton \
 	tests/ops/attention/test_front.py tests/models/test_optimize.py \
-	tests/models/families tests/deepcompile/integrations/test_stock_methods.py
+	tests/models/families tests/jit/shipping/test_wheels.py \
+	tests/deepcompile/integrations/test_stock_methods.py
+SUBSET = PEERS= TESTS="$(or $(TESTS),$(QUICK))"
 
 .PHONY: demo test lint test-lowest test-newest
 
@@ -18,7 +21,7 @@ demo: $(VENV)/.installed
 
 # One worker a core, so one thread a worker. Tests start many processes, which bytecode speeds up.
 # TESTS narrows the run: make test TESTS=tests/jit
-test: $(VENV)/.installed $(VENV)/peers
+test: $(VENV)/.installed $(PEERS)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 		$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(TESTS)
 
@@ -33,11 +36,11 @@ lint: $(VENV)/.installed
 test-lowest:
 	mkdir -p .venv-lowest
 	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | tr -d '"' | sed 's/>=/==/' > .venv-lowest/pins.txt
-	$(MAKE) test VENV=.venv-lowest CONSTRAINTS=.venv-lowest/pins.txt TESTS="$(or $(TESTS),$(QUICK))"
+	$(MAKE) test VENV=.venv-lowest CONSTRAINTS=.venv-lowest/pins.txt $(SUBSET)
 
 test-newest:
 	rm -rf .venv-newest
-	$(MAKE) test VENV=.venv-newest CONSTRAINTS=/dev/null TESTS="$(or $(TESTS),$(QUICK))"
+	$(MAKE) test VENV=.venv-newest CONSTRAINTS=/dev/null $(SUBSET)
 
 $(VENV)/.installed: pyproject.toml constraints-dev.txt
 	@command -v $(firstword $(CXX)) >/dev/null || \
@@ -50,5 +53,5 @@ $(VENV)/.installed: pyproject.toml constraints-dev.txt
 # Apart from the rest, because accelerate and transformers import deepspeed wherever they find it.
 $(VENV)/peers: $(VENV)/.installed
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --upgrade --no-deps --no-build-isolation --target $@ \
-		deepspeed einops hjson msgpack py-cpuinfo
+		--constraint constraints-dev.txt deepspeed einops hjson msgpack py-cpuinfo
 	touch $@
