@@ -21,6 +21,8 @@ __all__: list[str] = []
 
 def bundling(command: type[Any], table: Mapping[str, Any]) -> type[Any]:
     """Return a `build_ext` that does what `command` does, and builds the table's bundles."""
+    if issubclass(command, _ProjectBundles):  # Another plugin has taken ours and extended it.
+        return command
     modules, archs = table.get("bundle"), table.get("cuda-archs", "")
     if unknown := table.keys() - {"bundle", "cuda-archs"}:
         raise InputError(f"[tool.opbuild] has no key {min(unknown)!r}. Use bundle or cuda-archs.")

@@ -12,6 +12,7 @@ import zipfile
 import pytest
 
 from tests import ROOT, tools
+from tests.cpp_extension.sources import module
 from tests.jit.project import script
 from tests.package.test_install import run
 
@@ -159,6 +160,29 @@ def test_pip_builds_a_wheel_for_this_python_when_an_op_needs_it(tmp_path, index,
 def hook(name, project):
     code = f"from setuptools import build_meta; print(build_meta.{name}('dist'))"
     return run(sys.executable, "-c", code, cwd=project, **NO_GPU)
+
+
+SETUP = """
+import setuptools
+from opbuild.cpp_extension import BuildExtension, CppExtension
+
+class Extended(setuptools.Distribution):
+    def finalize_options(self):  # As other plugins of setuptools do.
+        super().finalize_options()
+        self.cmdclass["build_ext"] = type("Theirs", (self.get_command_class("build_ext"),), {})
+
+module = CppExtension("flat._C", ["module.cpp"])
+setuptools.setup(distclass=Extended, ext_modules=[module], cmdclass={"build_ext": BuildExtension})
+"""
+
+
+def test_the_table_works_beside_a_setup_script_and_other_plugins(tmp_path):
+    script(flat_project(tmp_path) / "setup.py", SETUP)
+    script(tmp_path / "module.cpp", module('"i", 4'))
+    hook("build_wheel", tmp_path)
+    zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).extractall(tmp_path / "site")
+    code = "import torch; from flat import ops, _C; print(ops.Exact().load().value(), _C.value())"
+    assert use(tmp_path / "site", code) == "3 4\n"
 
 
 def test_an_editable_install_compiles_nothing(tmp_path):
