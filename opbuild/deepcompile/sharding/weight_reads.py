@@ -57,7 +57,7 @@ def _read_eagerly(module: nn.Module, name: str) -> Any:
         if not (vars(module)[ENGINE].is_running() or _is_in_a_forward()):
             return parameter
         shard = param_of(parameter).shard.requires_grad_(parameter.requires_grad)
-    return mark_gathered(_Gather.apply(shard), parameter)
+    return mark_gathered(_Gather.apply(shard), parameter)  # type: ignore[no-untyped-call]
 
 
 def _gathering_property(

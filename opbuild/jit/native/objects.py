@@ -33,7 +33,7 @@ _SAID = "output.txt"
 
 
 @dataclass(frozen=True)
-class ObjectSpec(BuildSpec):
+class ObjectSpec(BuildSpec):  # type: ignore[misc]
     """As much of a library's spec as bears on one source."""
 
     library_label: str = ""

@@ -41,7 +41,7 @@ class TritonKernel:
 
 
 @dataclass(frozen=True)
-class TritonSpec(BuildSpec):
+class TritonSpec(BuildSpec):  # type: ignore[misc]
     kernel: str = ""
     """The TritonKernel, as JSON."""
 
