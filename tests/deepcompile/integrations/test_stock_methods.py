@@ -27,6 +27,8 @@ def test_ddp_and_resizing_are_refused(group, view):
     for wrapped in (model, nn.Sequential(model), model.model):
         with pytest.raises(UnsupportedError, match="would copy rank 0's shards"):
             DistributedDataParallel(wrapped, process_group=group)
+    with pytest.raises(UnsupportedError, match="DataParallel would copy"):
+        nn.DataParallel(model)
     with pytest.raises(UnsupportedError, match="before sharding"):
         model.resize_token_embeddings(99)
     assert_holds(model, seeded(llama))
@@ -44,6 +46,22 @@ def test_save_pretrained_needs_whole_tensors(group, tmp_path, build, view):
     whole = dc.full_state_dict(model, rank0_only=True)
     once(group, lambda: model.save_pretrained(tmp_path / "whole", state_dict=whole))
     assert_holds(model, type(build()).from_pretrained(tmp_path / "whole"))
+
+
+@on_ranks(2)
+def test_a_model_with_the_hubs_mixin_is_saved_whole(group, tmp_path):
+    from huggingface_hub import PyTorchModelHubMixin
+
+    class Own(nn.Module, PyTorchModelHubMixin):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(3, 3)
+
+    model = sharded("shard", Own(), group)
+    with pytest.raises(UnsupportedError, match="only this rank's shards"):
+        model.save_pretrained(tmp_path, config={"size": 3})
+    dc.save_pretrained(model, tmp_path)
+    assert_holds(model, Own.from_pretrained(tmp_path))
 
 
 def test_save_pretrained_of_one_rank_writes_whole_tensors(device, tmp_path):

@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from opbuild import deepcompile as dc
 from opbuild.errors import InputError, UnsupportedError
@@ -145,7 +146,9 @@ def _refuses(_, folder, view):
     alone, _ = dist.new_subgroups(1)
     with pytest.raises(InputError, match="sharded over 1 ranks on cpu"):
         trainer_for(sharded(view, llama(), alone), folder)
-    assert isinstance(dc.full_state_dict(trainer_for(llama(), folder).model), dict)
+    unsharded = trainer_for(llama(), folder)
+    for trainer in (unsharded, dc.Trainer(args=unsharded.args, model_init=lambda: llama())):
+        assert all(isinstance(param, DTensor) for param in trainer.model.parameters())
 
 
 @views
@@ -174,12 +177,12 @@ def _under_accelerate(_, folder, view):
     train(*prepared(plain := seeded(llama)), range(4))
     train(*(first := prepared(sharded(view, seeded(llama)))), range(2))
     first[0].save_state(folder / "state")
-    first[0].wait_for_everyone()
+    dist.barrier()
     accelerator, model, optimizer = prepared(sharded(view, llama()))
     accelerator.load_state(folder / "state")
     train(accelerator, model, optimizer, range(2, 4))
     accelerator.save_model(model, folder / "model")
-    accelerator.wait_for_everyone()
+    dist.barrier()
     saved = load_file(folder / "model/model.safetensors")
     torch.testing.assert_close(saved, dict(plain.cpu().state_dict()), atol=1e-5, rtol=0)
 
