@@ -105,6 +105,9 @@ class Engine:
 
     def resize(self) -> None:
         """Plan again after parameters were frozen or thawed, or their optimizer state was seen."""
+        for param, trained in zip(self.params, self._trainable, strict=True):
+            if param.shard.requires_grad != trained:
+                param.rewrite_tables()
         self._trainable = [param.shard.requires_grad for param in self.params]
         self.planner.update(params=self._sizes())
 
@@ -184,8 +187,6 @@ class Engine:
         self._lookahead.start(training)
         written = self._view.refresh()
         if self._trainable != [param.shard.requires_grad for param in self.params]:
-            for param in self.params:
-                param.rewrite_tables()
             self.resize()
         self._stale = self.handle.start_forward(self.id) or written
         accumulates = training and self._gradient_bytes() > 0

@@ -64,7 +64,7 @@ class Param:
         return flat
 
     def rewrite_tables(self) -> None:
-        """Dynamo may not look at a tensor's `requires_grad` again while its dict is unchanged."""
+        """torch 2.11's guards skip a tensor's `requires_grad` while its dict is unchanged."""
         for module, _ in self.owners:
             table = vars(module).get(SHARDS, module._parameters)
             entries = dict(table)

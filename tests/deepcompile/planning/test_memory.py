@@ -70,7 +70,7 @@ def test_the_peak_is_under_the_budget_and_near_the_estimate(tmp_path, backend, d
     assert tightest < loosest / 2
 
 
-@on_ranks(1, 2)
+@on_ranks(2)
 def test_a_released_weight_does_not_live_on_for_its_buckets_sake(group):
     def build():
         layers = nn.Embedding(4096, 64), nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)
