@@ -100,11 +100,13 @@ def _candidates(request: Request, useless: Collection[Path]) -> Iterator[Path]:
         raise
     # A fresh build may be meant for another machine, as when its flags say so.
     manifest = reader.read_manifest(artifact.parent)
-    if manifest is None or request.compiler.outdated(
-        request.spec, manifest["watched"]["traits"], False
-    ):
-        return  # Pruned or overtaken already.
-    if reason := request.objection(manifest["watched"], exact=False, can_build=False):
+    if manifest is None:
+        return  # Pruned already.
+    traits = manifest["watched"]["traits"]
+    # Asked only once: a linked file may change between two looks, and that is no lasting fault.
+    if request.compiler.outdated(request.spec, traits, False):
+        return  # Overtaken already.
+    if request.to_run and (reason := request.compiler.objection(request.spec, traits, False)):
         raise BuildError(
             f"{request.spec.label} was built, but cannot run here. {reason}.\n"
             "  Change the flags or the tools that ask for that."

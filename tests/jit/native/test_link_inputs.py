@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from opbuild.errors import NotPrebuiltError
+from opbuild.jit.native import link_state
 from tests import tools
 from tests.jit.project import script
 
@@ -140,3 +141,16 @@ def test_a_file_that_the_linker_writes_is_no_input(project, library):
     (project.folder / "lib/map").write_text("Read, and thrown away.")
     assert builder.build() == first
     assert library(2, ARCHIVE, "-L{d} -ldep -Wl,-Map={d}/map").load().f() == 2
+
+
+def test_an_archive_that_changes_just_after_the_build_is_no_error(library, monkeypatch):
+    builder, look = library(1, ARCHIVE, "-L{d} -ldep"), link_state.change
+
+    def look_then_change(*arguments):
+        monkeypatch.setattr(link_state, "change", look)
+        found = look(*arguments)
+        library(2, ARCHIVE, "-L{d} -ldep")
+        return found
+
+    monkeypatch.setattr(link_state, "change", look_then_change)
+    assert (builder.load().f(), builder.load().f()) == (1, 2)
