@@ -36,6 +36,23 @@ def place_inputs(inputs: Any, settings: Settings) -> Any:
     )
 
 
+def told_apart(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments, with an alias for a tensor that is given again, as `labels=input_ids` is.
+
+    Dynamo would compile anew for that, and its search for the reason raises KeyError if an earlier
+    call had a keyword that this one lacks.
+    """
+    seen: set[int] = set()
+
+    def own(value: Any) -> Any:
+        if isinstance(value, Tensor) and id(value) in seen and not value.requires_grad:
+            return value.detach()
+        seen.add(id(value))
+        return value
+
+    return tuple(map(own, args)), {name: own(value) for name, value in kwargs.items()}
+
+
 def _map_tensors(
     change: Callable[[Tensor], Tensor], value: Any, above: tuple[int, ...] = ()
 ) -> Any:

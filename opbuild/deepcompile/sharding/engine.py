@@ -156,7 +156,7 @@ class Engine:
     # Forward
 
     def forward(self, compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args, kwargs = calls.place_inputs((args, kwargs), self.settings)
+        args, kwargs = calls.told_apart(*calls.place_inputs((args, kwargs), self.settings))
         if self.is_running():
             return calls.call_compiled(compiled, args, kwargs)
         self._start_forward()

@@ -83,3 +83,19 @@ def test_a_buffer_of_another_dtype_is_named(device, op):
         model(torch.ones(1, 1, 2, 2))
     model.blur = model.blur.bfloat16()
     assert model(torch.ones(1, 1, 2, 2)).dtype == torch.bfloat16
+
+
+class Scoring(nn.Linear):
+    def forward(self, **named):
+        return self.score(**named)
+
+    def score(self, x, labels, count=2, quiet=False):
+        return (super().forward(x) - labels).sum() / count
+
+
+def test_one_tensor_may_be_two_arguments_after_a_call_with_other_keywords():
+    model, x = Scoring(2, 2), torch.ones(2)
+    wanted = model(x=x, labels=x).item()
+    dc.shard(model, backend="eager")
+    model(x=x, labels=x + 1, count=torch.tensor(3.0)).backward()
+    assert model(x=x, labels=x, quiet=True).item() == pytest.approx(wanted)
