@@ -71,6 +71,11 @@ def _finish_imports() -> None:
         _imp.release_lock()
         time.sleep(0.002)
         _imp.acquire_lock()
+    # Python has already chosen this fork's `before` hooks. If the module that starts tools came in
+    # meanwhile, its hook is not among them, so take the lock that its other hooks let go.
+    starting = getattr(sys.modules.get("opbuild.jit.process"), "_starting", None)
+    if starting is not None and not starting._is_owned():
+        starting.acquire()
 
 
 # The hook that was registered last runs first. logging's takes a lock that imports need, so ours

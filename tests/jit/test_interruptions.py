@@ -29,6 +29,12 @@ sys.meta_path[:] = [Slow, *sys.meta_path, importlib.machinery.PathFinder, Slow]
 def load():
     members = {"sources": lambda self: described["sources"]}
     return type("Builder", (opbuild.OpBuilder,), members)("answer").load().answer()
+# Once the imports are done, the thread lingers in the midst of starting a tool.
+def pipe(real=os.pipe):
+    ends = real()
+    time.sleep(0.03)
+    return ends
+os.pipe = pipe
 threading.Thread(target=load).start()
 assert inside.wait(60)
 if not (pid := os.fork()):
