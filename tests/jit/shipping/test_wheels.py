@@ -69,7 +69,8 @@ def wheel(tmp_path_factory, index):
     project = write_documented_project(tmp_path_factory.mktemp("project"))
     script(project / "src/mylib/csrc/unrelated.cpp", "")
     options = ("--offline", "--no-cache", "--python", sys.executable, *index)
-    run(tool("uv"), "build", *options, cwd=project)
+    # The stand-in wheels lend the packages, and PATH lends ninja's program.
+    run(tool("uv"), "build", *options, cwd=project, PATH=f"{os.environ['PATH']}:{SCRIPTS}")
     return next(project.glob("dist/*.whl"))
 
 
