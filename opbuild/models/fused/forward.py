@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
 from itertools import chain
@@ -134,6 +134,12 @@ def _leave_compiled_blocks(model: nn.Module, names: list[str]) -> None:
         _repeated[model].discard(block)
 
 
+@lru_cache(1024)
+def _members_of(cls: type) -> Mapping[str, Any]:
+    """A live view. torch.compile can guard on one that we hold, and not on `cls.__dict__`."""
+    return vars(cls)
+
+
 class FusedForward:
     """Calls `fused(module, ...)`, or the class's `forward` when that returns NotImplemented.
 
@@ -155,6 +161,7 @@ class FusedForward:
         """None after an undo, for the sake of a hook that still holds this object."""
         self.trials = Trials()
         self._definer = type(module) if "forward" in vars(type(module)) else None
+        self._members = _members_of(type(module))
         self.keeps_layout = keeps_layout
         """Whether unknown code reads the result, and so must not meet a channels-last one."""
 
@@ -224,7 +231,7 @@ class FusedForward:
                 result = self.fused(module, *args, **kwargs)
         if result is NotImplemented:
             # torch.compile cannot read an attribute of a class that is marked `allow_in_graph`.
-            stock = cls.__dict__["forward"] if cls is self._definer else cls.forward
+            stock = self._members["forward"] if cls is self._definer else cls.forward
             result = stock(module, *args, **kwargs)
         return row_major(result) if keeps_layout else result
 
