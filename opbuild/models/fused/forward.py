@@ -161,7 +161,8 @@ class FusedForward:
         """None after an undo, for the sake of a hook that still holds this object."""
         self.trials = Trials()
         self._definer = type(module) if "forward" in vars(type(module)) else None
-        self._members = _members_of(type(module))
+        cls: type = type(module)
+        self._members = _members_of(cls)
         self.keeps_layout = keeps_layout
         """Whether unknown code reads the result, and so must not meet a channels-last one."""
 
