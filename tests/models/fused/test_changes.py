@@ -22,7 +22,7 @@ from opbuild.errors import InputError, ToolchainError
 from opbuild.jit import process
 from opbuild.models.families import block_named
 from opbuild.models.families.stable_diffusion import batching
-from opbuild.models.fused import fuse, fusion_of, layers, ops
+from opbuild.models.fused import fuse, fusion_of, ops
 from opbuild.models.fused.forward import stock_name
 from opbuild.ops.spatial import SpatialInference
 from tests.models import pipelines
@@ -33,13 +33,7 @@ RESNET = "up_blocks.1.resnets.0"
 BLOCK = "up_blocks.1.attentions.0.transformer_blocks.0"
 
 
-@pytest.fixture(autouse=True)
-def _exact_inference(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(layers, "fuses_gemms", lambda x: True)
-    monkeypatch.setattr(SpatialInference, "has_epilogues", lambda op, x: True)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("exact_inference")
 
 
 @pytest.fixture

@@ -20,8 +20,7 @@ from transformers.integrations import sdpa_attention
 from transformers.models.clip import modeling_clip
 
 import opbuild
-from opbuild.models.fused import fuse, layers, library_code, trial
-from opbuild.ops.spatial import SpatialInference
+from opbuild.models.fused import fuse, library_code, trial
 from tests.models import pipelines
 from tests.models.families.test_results import clip_call, error, noise, unet_call
 from tests.models.fused import check_release
@@ -31,13 +30,7 @@ Transformer = transformer_2d.Transformer2DModel
 UNET, CLIP = (pipelines.unet, unet_call()), (pipelines.text_encoder, clip_call())
 
 
-@pytest.fixture(autouse=True)
-def _exact_inference(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(layers, "fuses_gemms", lambda x: True)
-    monkeypatch.setattr(SpatialInference, "has_epilogues", lambda op, x: True)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("exact_inference")
 
 
 @pytest.fixture
