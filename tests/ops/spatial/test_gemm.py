@@ -4,8 +4,7 @@ import torch.nn.functional as F
 
 import opbuild
 from opbuild.ops.gpu import HOPPER, Gpu
-from opbuild.ops.spatial.cuda import kernels
-from opbuild.ops.spatial.hopper import plan
+from opbuild.ops.spatial.hopper import kernels, plan
 from tests.ops.spatial.exact import Draw, assert_exact, wide
 from tests.ops.spatial.test_pointwise import MEANINGS
 
