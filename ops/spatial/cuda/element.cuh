@@ -1,6 +1,8 @@
 // The element type of this build (-DELEMENT_BITS, -DBF16), and what every kernel does with it.
 #pragma once
 
+#include <opbuild/device/activations.cuh>
+#include <opbuild/device/dependent.cuh>
 #include <opbuild/device/dtypes.cuh>
 #include <opbuild/device/math.cuh>
 
@@ -14,24 +16,8 @@ using Vec = Pack<Element, V>;
 
 constexpr int kWide = 16 / sizeof(Element);  // Elements in the widest memory access.
 
-// Every kernel must call this before it reads or writes global memory, as it may start before the one ahead
-// has ended (PDL). A UNet step is hundreds of kernels of a few microseconds, so the gaps count.
-__device__ inline void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
-// Safe before await_inputs(): L2 is coherent, so a later write to the line is still seen.
-__device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // In the order of ACTIVATIONS in layout.py.
 enum Activation : int { kNone, kSilu, kGelu, kQuickGelu, kGeglu };
-
-constexpr float kLog2E = 1.4426950408889634f;
-
-// x * sigmoid(slope * x): SiLU at slope 1, CLIP's quick GELU at 1.702.
-__device__ inline float swish(float x, float slope = 1.f) { return x * rcp(1.f + ex2(-kLog2E * slope * x)); }
 
 __device__ inline float gelu(float x) {
   if constexpr (sizeof(Element) == 4) return 0.5f * x * (1.f + erff(x * 0.70710678f));
