@@ -13,13 +13,10 @@
 // residual load during the main loop, or, if registers are short, are the sums' starting values.
 #pragma once
 
-#include <opbuild/sm90/wgmma.cuh>
-
 #include "problem.cuh"
+#include "ring.cuh"
 
 namespace spatial {
-
-using namespace opbuild::sm90;
 
 constexpr int kEarlySteps = 4;  // Of weights, fetched to L2 before the inputs are ready.
 
@@ -51,24 +48,6 @@ __device__ Work work_at(const Gemm<kLayers>& p, int index) {
   w.last_step = min(g.steps, w.first_step + g.split_steps);
   return w;
 }
-
-template <class T>
-struct Ring {
-  uint32_t base;
-  int stage = 0, parity = 0;
-
-  __device__ uint32_t pixels() const { return base + stage * T::kStageBytes; }
-  __device__ uint32_t weights() const { return pixels() + T::kM * kRowBytes; }
-  __device__ uint32_t full() const { return base + T::kStages * T::kStageBytes + stage * 16; }
-  __device__ uint32_t empty() const { return full() + 8; }
-  __device__ void advance() {
-    if (++stage == T::kStages) stage = 0, parity ^= 1;
-  }
-  __device__ void skip(int steps) {
-    parity ^= (stage + steps) / T::kStages & 1;
-    stage = (stage + steps) % T::kStages;
-  }
-};
 
 // Stages that differ only in their channel: one tap, or one input of the shortcut.
 struct Run {
@@ -122,7 +101,7 @@ __device__ void copy_stages(const Gemm<kLayers>& p, Ring<T> ring) {
           tma_load(ring.weights(), *run.weights, ring.full(), k, 0, 0, 0, band);
           if (gated) tma_load(ring.weights() + T::kN / 2 * kRowBytes, *run.weights, ring.full(), k, 0, 0, 0, gate_band);
         } else {
-          tma_load(ring.pixels(), *run.pixels, ring.full(), k, run.x, run.y, w.image);
+          tma_load(ring.inputs(), *run.pixels, ring.full(), k, run.x, run.y, w.image);
         }
       }
       if ((step += run.steps) == w.last_step) break;
@@ -140,7 +119,7 @@ struct Sums {
   bool has_residual;
 
   __device__ float& at(int pixel, int band, int j) {
-    return slices[pixel / 2][16 * band + j / 2 * 4 + pixel % 2 * 2 + j % 2];
+    return slices[pixel / 2][sum_index(pixel % 2, band, j)];
   }
 
   __device__ void locate(const Geometry& g, const Work& w, int first_row) {
@@ -293,19 +272,7 @@ __device__ void multiply_stages(const Gemm<kLayers>& p, Ring<T> ring, int warpgr
     // A path round this loop would make ptxas serialise the wgmmas.
 #pragma unroll 1
     do {
-      const uint64_t pixels = Descriptor<kRowBytes>(ring.pixels() + first_slice * 64 * kRowBytes).at(0);
-      const uint64_t weights = Descriptor<kRowBytes>(ring.weights()).at(0);
-      mbarrier_wait(ring.full(), ring.parity);
-      wgmma_fence();
-#pragma unroll
-      for (int k = 0; k < kDepth / 16; ++k) {
-#pragma unroll
-        for (int s = 0; s < T::kSlices; ++s) {
-          // A descriptor counts in 16 bytes.
-          Wgmma<Element, T::kN>::ss(sums.slices[s], pixels + s * 64 * kRowBytes / 16 + 2 * k, weights + 2 * k, true);
-        }
-      }
-      wgmma_commit();
+      multiply_stage<Element>(ring, first_slice, sums.slices);
       wgmma_wait<1>();
       if (in_use) release(in_use);
       in_use = ring.empty();
@@ -322,21 +289,11 @@ __device__ void multiply_stages(const Gemm<kLayers>& p, Ring<T> ring, int warpgr
 
 template <class T, int kLayers>
 __global__ void __launch_bounds__(kGemmThreads, 1) gemm_kernel(const __grid_constant__ Gemm<kLayers> p) {
-  extern __shared__ uint8_t shared[];
-  // The swizzle repeats every 1024 bytes.
-  const Ring<T> ring = {(static_cast<uint32_t>(__cvta_generic_to_shared(shared)) + 1023) & ~1023u};
+  const auto ring = Ring<T>::in_shared_memory();
   const int warp = uniform(threadIdx.x / 32);
   if (warp == 8 && elect_one()) prefetch_tensormap(p.x);
   if (warp == 9 && elect_one()) prefetch_tensormap(p.weights[0]);
-  if (warp == 0 && elect_one()) {
-#pragma unroll
-    for (int stage = 0; stage < T::kStages; ++stage) {
-      const Ring<T> at = {ring.base, stage};
-      mbarrier_init(at.full(), 2);
-      mbarrier_init(at.empty(), T::kTurns ? 4 : 8);
-    }
-    fence_mbarrier_init();
-  }
+  if (warp == 0 && elect_one()) ring.init(2, T::kTurns ? 4 : 8);
   __syncthreads();
 
   if (warp >= 8) {

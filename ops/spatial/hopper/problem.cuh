@@ -4,12 +4,10 @@
 #include <cuda.h>
 
 #include "../cuda/element.cuh"
+#include "ring.cuh"
 
 namespace spatial {
 
-constexpr int kDepth = 64;      // Elements of k in a stage.
-constexpr int kRowBytes = 128;  // The same in bytes.
-constexpr int kBand = 32;       // Outputs that are shuffled together.
 constexpr int kGemmThreads = 384;
 constexpr int kFewLayers = 3, kManyLayers = 24;  // The second fills the 4 KB of kernel arguments.
 
@@ -40,13 +38,9 @@ struct Gemm {
 };
 
 template <int M, int N, bool Turns = false>
-struct Tile {
-  static constexpr int kM = M, kN = N;
+struct Tile : Stages<M, N> {
   static constexpr bool kTurns = Turns;
   static constexpr int kSlices = M / (Turns ? 64 : 128);  // Of 64 pixels, for one warpgroup.
-  static constexpr int kStageBytes = (M + N) * kRowBytes;
-  static constexpr int kStages = 225 * 1024 / kStageBytes < 8 ? 225 * 1024 / kStageBytes : 8;
-  static constexpr int kSharedBytes = kStages * (kStageBytes + 16) + 1024;
   static constexpr bool kManyRegisters = kSlices * N > 160;
   static constexpr bool kCanActivate = kSlices * N <= 128;  // The others are spared its code.
   static constexpr bool kCanGate = N % (2 * kBand) == 0;
