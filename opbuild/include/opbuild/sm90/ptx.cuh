@@ -160,10 +160,28 @@ OPBUILD_DEVICE void tma_store(const CUtensorMap& map, uint32_t from, int c0, int
       : "memory");
 }
 
+// Plain runs of bytes, in multiples of 16.
+OPBUILD_DEVICE void bulk_load(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+// Adds floats to global memory, each atomically. It is committed and awaited as a store is.
+OPBUILD_DEVICE void bulk_reduce_add(void* to, uint32_t from, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+      "r"(from), "r"(bytes)
+      : "memory");
+}
+
 OPBUILD_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
+template <int StillReading = 0>
 OPBUILD_DEVICE void tma_store_wait_read() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(StillReading) : "memory");
 }
 
 // Orders this thread's ordinary accesses to shared memory before TMA's.
@@ -198,6 +216,12 @@ OPBUILD_DEVICE float4 ld_shared(uint32_t from) {
                : "r"(from)
                : "memory");
   return x;
+}
+
+OPBUILD_DEVICE void st_shared(uint32_t to, const float* x) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(x[0]), "f"(x[1]),
+               "f"(x[2]), "f"(x[3])
+               : "memory");
 }
 
 // The same place in the shared memory of another block of the cluster.

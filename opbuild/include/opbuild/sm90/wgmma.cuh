@@ -97,11 +97,12 @@ struct Wgmma;
 #define OPBUILD_WGMMA_OF(T, TYPE, N, n0, n1, n2, n3, n4, n5, n6)                              \
   template <>                                                                                 \
   struct Wgmma<T, N> {                                                                        \
+    template <int TransposeA = 0, int TransposeB = 0>                                         \
     static OPBUILD_DEVICE void ss(float* d, uint64_t a, uint64_t b, bool add) {               \
       asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #n2 ", 0;\n" OPBUILD_MMA(N, TYPE)       \
-                   "%" #n0 ", %" #n1 ", p, 1, 1, 0, 0; }"                                     \
+                   "%" #n0 ", %" #n1 ", p, 1, 1, %" #n3 ", %" #n4 "; }"                       \
                    : "+f"(d[0]) OPBUILD_D##N(OPBUILD_OPERAND)                                 \
-                   : "l"(a), "l"(b), "r"(int(add)));                                          \
+                   : "l"(a), "l"(b), "r"(int(add)), "n"(TransposeA), "n"(TransposeB));        \
     }                                                                                         \
     template <int TransposeB>                                                                 \
     static OPBUILD_DEVICE void rs(float* d, const uint32_t* a, uint64_t b, bool add) {        \
