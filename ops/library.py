@@ -81,17 +81,18 @@ class Call(Protocol):
     def __getattr__(self, name: str) -> Any: ...
 
 
-def needs_dispatcher(*tensors: torch.Tensor | None) -> bool:
+def needs_dispatcher(*tensors: torch.Tensor | None, autograd: bool = True) -> bool:
     """Whether a tracer, autograd or a tensor subclass has to see this call.
 
-    When none does, a front calls its kernels directly, which saves several microseconds.
+    When none does, a front calls its kernels directly, which saves several microseconds. A
+    front that tells autograd of the call itself passes `autograd=False`.
     """
     if _is_compiling() or _dispatch_modes() or _transforms_active() or _is_tracing():
         return True
     for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in _PLAIN
-            or (tensor.requires_grad and _is_grad_enabled())
+            or (tensor.requires_grad and autograd and _is_grad_enabled())
             or tensor.is_neg()  # A lazy sign, which a raw pointer would miss.
         ):
             return True

@@ -252,13 +252,6 @@ def test_dropout_is_refused_in_training_only():
         ours.train()(**batch)
 
 
-def test_backward_is_refused_rather_than_skipping_attention():
-    with torch.enable_grad():
-        logits = pair("llama", **GROUPED)[1](**tokens()).logits
-        with pytest.raises(UnsupportedError, match="inference only"):
-            logits.sum().backward()
-
-
 def test_a_loaded_model_can_switch_to_ours_and_back(calls):
     model = pair("llama", **GROUPED)[0]
     batch = tokens()

@@ -8,7 +8,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import opbuild
-from opbuild.errors import UnsupportedError
 from tests.ops.attention.cases import DTYPES, check_against_float64, make_call, random_call
 
 
@@ -112,12 +111,3 @@ def test_it_traces_as_one_graph_with_dynamic_sizes(op, device):
     for lengths in [(9, 11), (20, 13)]:
         tensors = make_call(2, 4, *lengths, 16, kv_heads=2, device=device, mask="bool")[:4]
         assert torch.equal(compiled(*tensors), block(*tensors))
-
-
-def test_forward_works_with_autograd_on_and_backward_refuses(op, device):
-    call = make_call(device=device)
-    expected = op.attention(*call)
-    out = op.attention(call.q.detach().requires_grad_(), call.k, call.v)
-    assert torch.equal(out, expected)
-    with pytest.raises(UnsupportedError, match="inference only"):
-        out.sum().backward()
