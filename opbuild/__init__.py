@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     from opbuild.authoring.builder import OpBuilder as OpBuilder
     from opbuild.authoring.builder import TorchCPUOpBuilder as TorchCPUOpBuilder
     from opbuild.authoring.inline import load_inline as load_inline
+    from opbuild.authoring.nvrtc_builder import NVRTCOpBuilder as NVRTCOpBuilder
+    from opbuild.authoring.nvrtc_builder import cuda_kernel as cuda_kernel
     from opbuild.authoring.op.decorator import op as op
     from opbuild.authoring.triton_builder import TritonKernel as TritonKernel
     from opbuild.authoring.triton_builder import TritonOpBuilder as TritonOpBuilder
+    from opbuild.cuda.tensor_map import TensorMap as TensorMap
     from opbuild.errors import OpBuildError as OpBuildError
     from opbuild.jit.compiler_output import Compiled as Compiled
     from opbuild.jit.spec import BuildSpec as BuildSpec
@@ -39,13 +42,16 @@ _NAMES = {
     "CUDAOpBuilder": "opbuild.authoring.builder",
     "Compiled": "opbuild.jit.compiler_output",
     "Compiler": "opbuild.jit.spec",
+    "NVRTCOpBuilder": "opbuild.authoring.nvrtc_builder",
     "OpBuildError": "opbuild.errors",
     "OpBuilder": "opbuild.authoring.builder",
+    "TensorMap": "opbuild.cuda.tensor_map",
     "TorchCPUOpBuilder": "opbuild.authoring.builder",
     "TritonKernel": "opbuild.authoring.triton_builder",
     "TritonOpBuilder": "opbuild.authoring.triton_builder",
     "compat": "opbuild.compat",
     "cpp_extension": "opbuild.cpp_extension",
+    "cuda_kernel": "opbuild.authoring.nvrtc_builder",
     "deepcompile": "opbuild.deepcompile",
     "errors": "opbuild.errors",
     "get_accelerator": "opbuild.plugin.selection",

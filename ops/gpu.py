@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from opbuild import settings
+
 HOPPER = 90
 
 
@@ -14,6 +16,11 @@ class Gpu(NamedTuple):
     capability: int
     """As Triton writes it: 90 is compute capability 9.0. It is 0 for a GPU that is not NVIDIA's."""
     multiprocessors: int
+
+    @property
+    def is_hopper(self) -> bool:
+        """Whether to plan with the kernels that only Hopper has."""
+        return self.capability == HOPPER and not settings.switch("OPBUILD_NO_HOPPER")
 
 
 @functools.cache

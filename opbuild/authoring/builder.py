@@ -131,7 +131,8 @@ class OpBuilder:
         loaded = self.__dict__.setdefault("_loaded_variants", {})
         name = tuple(variant.items())
         if name not in loaded:
-            loaded[name] = engine.load(self.spec(**variant), self.compiler(), self.bundles())
+            spec = self._spec_to_run(**variant)
+            loaded[name] = engine.load(spec, self.compiler(), self.bundles())
             if self._is_importable():  # Then a pickle opens wherever its package is installed.
                 engine.pickles_as(loaded[name], functools.partial(self.kernels, **variant))
         return loaded[name]
@@ -166,6 +167,9 @@ class OpBuilder:
         from opbuild.jit.shipping.setuptools_build import BundleExtension
 
         return BundleExtension(f"{package}.{BUNDLE_FOLDER}", self)
+
+    def _spec_to_run(self, **variant: int | str) -> BuildSpec:
+        return self.spec(**variant)
 
     def _is_importable(self) -> bool:
         cls = type(self)

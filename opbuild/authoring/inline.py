@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,9 +10,9 @@ from typing import Any
 
 from opbuild import settings
 from opbuild.authoring.builder import OpBuilder, StrPath
+from opbuild.authoring.source_text import holds, listed, store_text
 from opbuild.errors import InputError
 from opbuild.jit import engine, flags, targets
-from opbuild.jit.cache import key, reader, store, trust
 from opbuild.jit.spec import BuildSpec
 
 __all__ = ["load_inline"]
@@ -51,13 +49,13 @@ def load_inline(
     C++ API gets torch's headers and pybind11, as in `torch.utils.cpp_extension.load_inline`; other
     text gets the light binding. `links_torch` overrides that guess.
     """
-    cpp = "\n".join(_listed("cpp_sources", cpp_sources, alone=True))
-    cuda = "\n".join(_listed("cuda_sources", cuda_sources, alone=True))
+    cpp = "\n".join(listed("cpp_sources", cpp_sources, alone=True))
+    cuda = "\n".join(listed("cuda_sources", cuda_sources, alone=True))
     if not cpp and not cuda:
         raise InputError(f"{name!r} has no source text. Pass cpp_sources or cuda_sources.")
     if not name or not isinstance(name, str):
         raise InputError(f"The op's name is {name!r}. Pass a string that is not empty.")
-    names = list(dict.fromkeys(_listed("functions", functions, alone=True)))
+    names = list(dict.fromkeys(listed("functions", functions, alone=True)))
     for function in names:
         if not function.isidentifier():
             raise InputError(f"{function!r} is not a function's name. List names in `functions`.")
@@ -71,19 +69,19 @@ def load_inline(
         exported = _EXPORTED.findall(code)
         docs = {function: doc for function, doc in docs.items() if function not in exported}
         files = _light_files(cpp, cuda, docs, _bare_file)
-        if not any(_holds(bundle, files) for bundle in settings.prebuilt_dirs()):
+        if not any(holds(bundle, files) for bundle in settings.prebuilt_dirs()):
             files = _light_files(cpp, cuda, docs, _light_file)
     here = Path.cwd()
-    cflags = flags.anchored(_listed("extra_cflags", extra_cflags), here)
-    nvcc_args = flags.anchored(_listed("extra_cuda_cflags", extra_cuda_cflags), here)
-    ldflags = flags.anchored(_listed("extra_ldflags", extra_ldflags), here)
-    include_paths = tuple(here / p for p in _listed("extra_include_paths", extra_include_paths))
+    cflags = flags.anchored(listed("extra_cflags", extra_cflags), here)
+    nvcc_args = flags.anchored(listed("extra_cuda_cflags", extra_cuda_cflags), here)
+    ldflags = flags.anchored(listed("extra_ldflags", extra_ldflags), here)
+    include_paths = tuple(here / p for p in listed("extra_include_paths", extra_include_paths))
     # Both our parallel_for and torch's run on one thread without it.
     threads = ["-fopenmp"] if "parallel_for" in _code(cpp) else []
     spec = BuildSpec(
         name=name,
         # A debugger looks for the files that `#line` names.
-        sources=_write(files, beside={"cpp_sources": cpp, "cuda_sources": cuda}),
+        sources=store_text(files, beside={"cpp_sources": cpp, "cuda_sources": cuda}),
         include_paths=include_paths,
         cxx_args=(*threads, *cflags),
         nvcc_args=nvcc_args,
@@ -109,18 +107,6 @@ class _Described(OpBuilder):
 
     def spec(self, **variant: int | str) -> BuildSpec:
         return self._spec
-
-
-def _listed(argument: str, value: Any, alone: bool = False) -> list[str]:
-    """An argument's strings. `alone`: it is text, and one string may stand for a list."""
-    if isinstance(value, str) and alone:
-        return [value]
-    with contextlib.suppress(TypeError):
-        items = [item if alone else os.fspath(item) for item in value or ()]
-        if not isinstance(value, str) and all(isinstance(item, str) for item in items):
-            return items
-    wanted = "a string or a list of strings" if alone else "a list of strings"
-    raise InputError(f"{argument} is {value!r}. Pass {wanted}.")
 
 
 def _code(text: str) -> str:
@@ -185,35 +171,3 @@ def _torch_files(cpp: str, cuda: str, names: Mapping[str, str]) -> dict[str, str
         headers = ["torch/types.h" if cpp else "torch/extension.h", "cuda.h", "cuda_runtime.h"]
         files["inline.cu"] = _file("cuda_sources", headers, cuda, "" if cpp else module)
     return files
-
-
-def _contents(files: Mapping[str, str]) -> dict[str, bytes]:
-    return {name: text.encode(errors="replace") for name, text in files.items()}
-
-
-def _holds(place: Path, files: Mapping[str, str]) -> bool:
-    folder = place / "sources" / key.digest(files)
-    try:
-        return all((folder / name).read_bytes() == data for name, data in _contents(files).items())
-    except OSError:
-        return False
-
-
-def _write(files: Mapping[str, str], beside: Mapping[str, str]) -> tuple[Path, ...]:
-    """Keep the text in the cache, under its digest. A bundle may have it already."""
-    root, digest = settings.cache_dir(), key.digest(files)
-    for place in (root, *settings.prebuilt_dirs()):
-        folder = place / "sources" / digest
-        if _holds(place, files):
-            trust.require_trusted(place, [folder.parent, folder])
-            break
-    else:
-        store.prepare(root)
-        with store.writing(root):
-            folder = store.make_dir(root, root / "sources" / digest)
-            for name, data in _contents({**beside, **files}).items():
-                if data:
-                    store.write_file(root, folder / name, data)
-    if folder.is_relative_to(root):
-        reader.mark_used(folder)
-    return tuple(folder / name for name in files)

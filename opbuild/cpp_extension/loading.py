@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from opbuild import settings
-from opbuild.authoring.inline import _write as write_sources
+from opbuild.authoring.source_text import store_text
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.jit import engine, progress, torch_install
 from opbuild.jit.native import NativeCompiler
@@ -138,7 +138,7 @@ def load_inline(
     beside = [build_directory] if build_directory else []
     loaded = load(
         name,
-        write_sources(texts, beside={}),
+        store_text(texts, beside={}),
         extra_cflags,
         extra_cuda_cflags,
         extra_sycl_cflags,

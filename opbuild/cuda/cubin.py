@@ -9,14 +9,25 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_void_p
+from typing import NamedTuple
 
 from opbuild.cuda.driver import call
-from opbuild.errors import UnsupportedError
 
-# CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-_SHARED_MEMORY_LIMIT = 97
-# CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-_DYNAMIC_SHARED_MEMORY = 8
+# CU_DEVICE_ATTRIBUTE_*: COMPUTE_CAPABILITY_MAJOR, MINOR, and MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+_MAJOR, _MINOR, _SHARED_MEMORY_LIMIT = 75, 76, 97
+# CU_FUNC_ATTRIBUTE_*: MAX_THREADS_PER_BLOCK, SHARED_SIZE_BYTES, MAX_DYNAMIC_SHARED_SIZE_BYTES
+_MOST_THREADS, _STATIC_SHARED_MEMORY, _DYNAMIC_SHARED_MEMORY = 0, 1, 8
+
+
+class Function(NamedTuple):
+    """A kernel on one device."""
+
+    handle: c_void_p
+    index: int
+    most_threads: int
+    """In a block: what its registers and its launch bounds allow."""
+    most_shared: int
+    """Bytes of dynamic shared memory that fit beside its static ones."""
 
 
 @functools.cache
@@ -25,6 +36,18 @@ def _device(index: int) -> c_int:
     call("cuInit", 0)
     call("cuDeviceGet", byref(device), index)
     return device
+
+
+def _ask(question: str, attribute: int, subject: object) -> int:
+    value = c_int()
+    call(question, byref(value), attribute, subject)
+    return value.value
+
+
+@functools.cache
+def capability(index: int) -> tuple[int, int]:
+    major, minor = (_ask("cuDeviceGetAttribute", part, _device(index)) for part in (_MAJOR, _MINOR))
+    return major, minor
 
 
 @functools.cache
@@ -45,18 +68,20 @@ def current(index: int) -> Iterator[None]:
         call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
+_modules: dict[tuple[bytes, int], c_void_p] = {}
+
+
 @functools.cache
-def load_function(cubin: bytes, symbol: str, shared: int, index: int) -> c_void_p:
-    """A kernel's handle on a device. It is never unloaded: a captured graph may still hold it."""
-    limit, module, function = c_int(), c_void_p(), c_void_p()
-    call("cuDeviceGetAttribute", byref(limit), _SHARED_MEMORY_LIMIT, _device(index))
-    if shared > limit.value:
-        raise UnsupportedError(
-            f"The kernel {symbol} needs {shared} bytes of shared memory, and cuda:{index} "
-            f"has {limit.value}. Use smaller tiles or fewer stages."
-        )
+def load_function(image: bytes, symbol: str, index: int) -> Function:
+    """From a cubin or PTX. It is never unloaded: a captured graph may still hold it."""
+    limit = _ask("cuDeviceGetAttribute", _SHARED_MEMORY_LIMIT, _device(index))
+    module, handle = c_void_p(), c_void_p()
     with current(index):
-        call("cuModuleLoadData", byref(module), cubin)
-        call("cuModuleGetFunction", byref(function), module, symbol.encode())
-        call("cuFuncSetAttribute", function, _DYNAMIC_SHARED_MEMORY, shared)
-    return function
+        if (image, index) not in _modules:
+            call("cuModuleLoadData", byref(module), image)
+        # Even if two threads loaded it, all its kernels must share one set of global variables.
+        module = _modules.setdefault((image, index), module)
+        call("cuModuleGetFunction", byref(handle), module, symbol.encode())
+        shared = limit - _ask("cuFuncGetAttribute", _STATIC_SHARED_MEMORY, handle)
+        call("cuFuncSetAttribute", handle, _DYNAMIC_SHARED_MEMORY, shared)
+        return Function(handle, index, _ask("cuFuncGetAttribute", _MOST_THREADS, handle), shared)

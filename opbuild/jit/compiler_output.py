@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,3 +26,8 @@ class Compiled:
     """Facts known only after compiling, which `Compiler.objection` judges before each reuse."""
     include_dirs: Sequence[Path] = ()
     """Folders that it searched for the op's headers, besides those that the spec names."""
+
+
+def with_colons(output: str) -> str:
+    """A log with NVIDIA's file(line) spelt file:line, as editors and other compilers have it."""
+    return re.sub(r"(?m)^(\S.*?)\((\d+)\): (?=(?:catastrophic )?error|warning)", r"\1:\2: ", output)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from opbuild import _torch
-from opbuild.authoring.op import overlap
 from opbuild.authoring.op import results as judge
 from opbuild.authoring.op.arguments import (
     NAMES,
@@ -32,6 +31,7 @@ from opbuild.authoring.op.kernels import Kernels
 from opbuild.authoring.op.rehearsal import Rehearsal, rehearse
 from opbuild.authoring.op.symbolic import Family, family_of
 from opbuild.errors import InputError, KernelError
+from opbuild.ops import overlap
 from opbuild.ops.signature import Signature
 
 _log = logging.getLogger("opbuild.op")

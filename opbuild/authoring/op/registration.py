@@ -9,10 +9,11 @@ import torch
 from torch.library import Library
 
 from opbuild import _torch
-from opbuild.authoring.op import autocast, gradients, overlap
+from opbuild.authoring.op import autocast, gradients
 from opbuild.authoring.op.arguments import tensors_in
 from opbuild.authoring.op.definition import Definition
 from opbuild.errors import InputError
+from opbuild.ops import overlap
 
 _AUTOCAST_DEVICES = ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1")
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from opbuild.jit.cache import key
@@ -12,6 +13,8 @@ from opbuild.jit.spec import BuildSpec
 
 # Our headers in these folders are kernel code, which a bundle must not outlive.
 _KERNEL_FOLDERS = ("opbuild/sm90/", "opbuild/device/")
+_ASKED_ABOUT = re.compile(rb'__has_include(?:_next)?\s*\(\s*[<"]([^">\n]+)')
+_SPELLED = re.compile(rb'#[ \t]*include[ \t]*(?:"|<(?=/))([^">\n]+)')
 
 
 def watch_list(spec: BuildSpec, compiled: Compiled) -> key.Json:
@@ -42,3 +45,22 @@ def watch_list(spec: BuildSpec, compiled: Compiled) -> key.Json:
 def names_under(roots: Collection[str], path: str) -> set[str]:
     """What a file is called from each of the folders that it lies in."""
     return {path[at + 1 :] for at, mark in enumerate(path) if mark == "/" and path[:at] in roots}
+
+
+def other_spellings(files: Iterable[Path], roots: Sequence[str]) -> set[str]:
+    """Names that a list of the files read leaves out: those only asked about, those in a header's
+    own folder, and those that are full paths.
+    """
+    names: set[str] = set()
+    for file in files:
+        try:
+            text = file.read_bytes()
+        except OSError:
+            continue
+        asked = {os.fsdecode(name) for name in _ASKED_ABOUT.findall(text)}
+        quoted = {os.fsdecode(name) for name in _SPELLED.findall(text)}
+        parent = str(file.parent)
+        nested = [parent[len(root) + 1 :] for root in roots if parent.startswith(root + "/")]
+        names |= asked | {os.path.join(sub, name) for sub in nested for name in asked | quoted}
+        names.update(filter(os.path.isabs, quoted))
+    return names

@@ -5,15 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from opbuild.errors import BuildError
 from opbuild.jit.cache import key
+from opbuild.jit.cache.watch_list import other_spellings
 from opbuild.jit.native.commands import Commands
-
-_ASKED_ABOUT = re.compile(rb'__has_include(?:_next)?\s*\(\s*[<"]([^">\n]+)')
-_SPELLED = re.compile(rb'#[ \t]*include[ \t]*(?:"|<(?=/))([^">\n]+)')
 
 
 def read_depfile(path: Path, escaped_for_make: bool) -> list[str]:
@@ -77,24 +75,5 @@ def headers_read(
                 ]
                 own.update(spellings or [Path(real if word.startswith("../") else path)])
     ours = [file for file in (*own, *spec.sources) if not file.is_relative_to(key.BINDING_DIR)]
-    names |= _other_spellings(ours, roots)
+    names |= other_spellings(ours, roots)
     return sorted(own - set(spec.sources)), names, sorted(of_the_system)
-
-
-def _other_spellings(files: Iterable[Path], roots: Sequence[str]) -> set[str]:
-    """Names that a depfile leaves out: those only asked about, those in a header's own folder,
-    and those that are full paths.
-    """
-    names: set[str] = set()
-    for file in files:
-        try:
-            text = file.read_bytes()
-        except OSError:
-            continue
-        asked = {os.fsdecode(name) for name in _ASKED_ABOUT.findall(text)}
-        quoted = {os.fsdecode(name) for name in _SPELLED.findall(text)}
-        parent = str(file.parent)
-        nested = [parent[len(root) + 1 :] for root in roots if parent.startswith(root + "/")]
-        names |= asked | {os.path.join(sub, name) for sub in nested for name in asked | quoted}
-        names.update(filter(os.path.isabs, quoted))
-    return names

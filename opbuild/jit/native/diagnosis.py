@@ -6,9 +6,9 @@ import re
 
 from opbuild import host_limits, units
 from opbuild.errors import BuildError, CacheError, CompileError, ToolchainError
+from opbuild.jit.compiler_output import with_colons
 from opbuild.jit.native.commands import Commands
 
-_NVCC_PLACE = re.compile(r"^(\S.*?)\((\d+)\): (?=(?:catastrophic )?error|warning)", re.MULTILINE)
 _CAUSES = (
     re.compile(r"^\S.*?:\d+(:\d+)?: (fatal |catastrophic )?error"),
     re.compile(r"undefined reference|multiple definition|cannot find -l"),
@@ -28,7 +28,7 @@ def readable(output: str, commands: Commands) -> str:
     """The output with the user's own paths, and nvcc's file(line) spelt file:line."""
     names = re.compile(r"(?:\./)?(opbuild-link\d+-)")
     output = names.sub(lambda match: commands.aliases.get(match[1], match[0]), output)
-    return _NVCC_PLACE.sub(r"\1:\2: ", output)
+    return with_colons(output)
 
 
 def failure(output: str, commands: Commands, job_count: int) -> BuildError:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from opbuild import _torch
-from opbuild.cuda import driver
-from opbuild.cuda.cubin import current, load_function, primary_context
+from opbuild.cuda.cubin import load_function
+from opbuild.cuda.geometry import geometry_of
+from opbuild.cuda.launch import Frame
 from opbuild.errors import InputError, UnsupportedError
 
 # Each parameter has a slot of 8 bytes.
@@ -26,20 +24,6 @@ _POINTEES = {
     "u64": torch.uint64, "fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32,
     "fp64": torch.float64, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2,
 }  # fmt: skip
-# CUlaunchConfig is the grid, the block and the shared memory; then the stream; then attributes.
-_DIMENSIONS = struct.Struct("<7I4x")
-_CONFIG_BYTES = 56
-
-
-class _Frame(threading.local):
-    """A thread's memory for one kernel's launch: the CUlaunchConfig, then the slots."""
-
-    def __init__(self, slots: Sequence[int]) -> None:
-        memory = ctypes.create_string_buffer(_CONFIG_BYTES + 8 * len(slots))
-        first = ctypes.addressof(memory) + _CONFIG_BYTES
-        parameters = (ctypes.c_void_p * len(slots))(*(first + 8 * slot for slot in slots))
-        context = ctypes.c_void_p()
-        self.parts = memory, parameters, context, ctypes.byref(context)
 
 
 class CompiledKernel:
@@ -61,41 +45,19 @@ class CompiledKernel:
         self._pointers = [(name, _POINTEES[kind[1:]], step) for name, kind, step in pointers]
         self._scalar_names = [name for name, _, _ in self._scalars]
         self._promises = [(name, step) for name, _, step in self._scalars if step > 1]
-        self._scalar_layout = struct.Struct("<" + "".join(_SCALARS[p[1]] for p in self._scalars))
-        self._layout = struct.Struct(f"<32sQ16x{len(pointers)}Q{self._scalar_layout.size}s")
         # Triton's own trailing parameters get the last slots, which stay null.
-        slots = [(pointers + self._scalars).index(p) for p in parameters]
-        self._frame = _Frame([*slots, *range(len(slots), len(slots) + facts["hidden"])])
+        self._frame = Frame([8] * (len(parameters) + facts["hidden"]))
+        slots = "".join(_SCALARS.get(kind, "8x") for _, kind, _ in parameters)
+        self._scalar_layout = struct.Struct(f"<{slots}{8 * facts['hidden']}x")
+        self._late = [(8 * i, "Q") for i, p in enumerate(parameters) if p in pointers]
 
     def prepare(self, device: torch.device, grid: Sequence[int], /, **scalars: float) -> Launch:
         """Fix all of a launch but its tensors. Keep the result: calling it is the cheap part."""
         index = device.index if device.index is not None else torch.cuda.current_device()
-        if not 1 <= len(grid) <= 3 or not all(0 <= size < 2**31 for size in grid):
-            raise InputError(f"{self.name}: a grid is 1 to 3 sizes under 2^31, not {grid}.")
+        geometry = geometry_of(self.name, grid, self._threads, self.shared_memory)
         packed = self._pack(scalars)
-        dimensions = _DIMENSIONS.pack(*(*grid, 1, 1)[:3], self._threads, 1, 1, self.shared_memory)
-        if 0 in grid:
-            return Launch(self.name, self._pointers, index, lambda *addresses: None)
-        function = load_function(self._cubin, self.name, self.shared_memory, index)
-        wanted = primary_context(index).value
-        get_context, launch_kernel = (
-            driver.library().cuCtxGetCurrent,
-            driver.library().cuLaunchKernelEx,
-        )
-        stream, frame, fill = _torch.current_raw_stream, self._frame, self._layout.pack_into
-
-        def launch(*addresses: int) -> None:
-            memory, parameters, context, context_pointer = frame.parts
-            fill(memory, 0, dimensions, stream(index), *addresses, packed)
-            get_context(context_pointer)
-            if context.value == wanted:
-                code = launch_kernel(memory, function, parameters, None)
-            else:
-                with current(index):
-                    code = launch_kernel(memory, function, parameters, None)
-            if code:
-                raise driver.failure(code, f"Launching {self.name}")
-
+        function = load_function(self._cubin, self.name, index)
+        launch = self._frame.launcher(self.name, function, geometry, packed, self._late)
         return Launch(self.name, self._pointers, index, launch)
 
     def _pack(self, scalars: Mapping[str, float]) -> bytes:

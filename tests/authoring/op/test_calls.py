@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.testing import assert_close
 
 import opbuild
-from opbuild.authoring.op.overlap import in_memory
 from opbuild.errors import ArgumentTypeError, InputError, KernelError, UnsupportedError
+from opbuild.ops.overlap import in_memory
 from tests.authoring.op.samples import accumulate, make, norm, offering, product, stats, weigh
 
 

@@ -1,48 +1,17 @@
 """Launching a declared kernel: on a GPU, and against a stand-in for the driver's library."""
 
-import ctypes
 import struct
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from opbuild.cuda import cubin
 from opbuild.errors import InputError, KernelError, UnsupportedError
+from tests.cuda import fake_driver
 from tests.jit.triton import example
 from tests.jit.triton.example import ScaleBuilder
 
 GPU = torch.device("cuda", 0)
-
-# It records a launch, and like the real driver it refuses one without a current context.
-DRIVER = """
-#include <cstdint>
-#include <cstring>
-struct Config { unsigned grid[3], block[3], shared; void *stream, *attributes; unsigned count; };
-static thread_local void* context;
-extern "C" {
-uint64_t seen[16];
-int shared_limit = 1 << 16;
-int cuInit(int) { return 0; }
-int cuDeviceGet(int* device, int index) { *device = index; return 0; }
-int cuDeviceGetAttribute(int* value, int, int) { *value = shared_limit; return 0; }
-int cuDevicePrimaryCtxRetain(void** out, int) { *out = seen; return 0; }
-int cuCtxGetCurrent(void** out) { *out = context; return 0; }
-int cuCtxPushCurrent_v2(void* next) { context = next; return 0; }
-int cuCtxPopCurrent_v2(void**) { context = nullptr; return 0; }
-int cuModuleLoadData(void**, const char* image) { return memcmp(image + 1, "ELF", 3) || !context; }
-int cuModuleGetFunction(void**, void*, const char* name) { return strcmp(name, "scale"); }
-int cuFuncSetAttribute(void*, int, int) { return 0; }
-int cuGetErrorString(int, const char** text) { *text = "too many blocks"; return 0; }
-int cuLaunchKernelEx(const Config* c, void*, uint64_t** parameters, void*) {
-  if (!context || c->count || c->grid[1] > 65535) return 1;
-  seen[0] = c->grid[0], seen[1] = c->grid[1], seen[2] = c->block[0], seen[3] = uint64_t(c->stream);
-  for (int i = 0; i < 6; ++i) seen[4 + i] = *parameters[i];
-  return 0;
-}
-}
-"""
 
 
 @pytest.fixture(scope="module")
@@ -55,45 +24,34 @@ def kernel(builder):
     return builder.kernels(arch="8.0", dtype="fp32")
 
 
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("driver") / "driver.so"
-    command = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", path]
-    subprocess.run(command, input=DRIVER.encode(), check=True)
-    return path
-
-
 @pytest.fixture
-def driver(library, monkeypatch):
-    def forget():
-        for name in ("_device", "primary_context", "load_function"):
-            getattr(cubin, name).cache_clear()
-
-    driver = ctypes.CDLL(str(library))
-    monkeypatch.setattr("opbuild.cuda.driver.library", lambda: driver)
-    monkeypatch.setattr("opbuild._torch.current_raw_stream", lambda index: 77)
-    forget()
-    yield driver
-    ctypes.c_int.in_dll(driver, "shared_limit").value = 1 << 16
-    forget()
+def driver():
+    with fake_driver.driving((8, 0)) as driver:
+        yield driver
 
 
 def test_the_driver_gets_parameters_in_order_then_null_scratch_from_any_thread(kernel, driver):
     launch = kernel.prepare(GPU, (3, 2), count=600, by=1.5)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(launch.unchecked, 2**40, 2**41).result()
-    (by,) = struct.unpack("I", struct.pack("f", 1.5))
-    seen = list((ctypes.c_uint64 * 10).in_dll(driver, "seen"))
-    assert seen == [3, 2, 64, 77, 2**40, 600, 2**41, by, 0, 0]
+    (seen,) = driver.launches
+    assert (seen.grid, seen.block, seen.stream) == ((3, 2, 1), (64, 1, 1), fake_driver.STREAM)
+    assert b"".join(seen.parameters) == struct.pack("<QiQfQQ", 2**40, 600, 2**41, 1.5, 0, 0)
 
 
 def test_a_refused_launch_raises_with_the_drivers_reason(kernel, driver):
-    with pytest.raises(KernelError, match="scale failed: too many blocks"):
-        kernel.prepare(GPU, (1, 70000), count=4, by=1.0).unchecked(16, 16)
+    driver.failure = 1
+    with pytest.raises(KernelError, match="scale failed: the stand-in refused"):
+        kernel.prepare(GPU, (1,), count=4, by=1.0).unchecked(16, 16)
 
 
-def test_a_kernel_that_needs_too_much_shared_memory_is_refused(kernel, driver):
-    ctypes.c_int.in_dll(driver, "shared_limit").value = -1
+def test_a_grid_past_the_limits_is_refused(kernel, driver):
+    with pytest.raises(InputError, match="65535"):
+        kernel.prepare(GPU, (1, 70000), count=4, by=1.0)
+
+
+def test_a_kernel_that_needs_too_much_shared_memory_is_refused(kernel, driver, monkeypatch):
+    monkeypatch.setattr(kernel, "shared_memory", 200_000)
     with pytest.raises(UnsupportedError, match="shared memory"):
         kernel.prepare(GPU, (1,), count=4, by=1.0)
 

@@ -1,0 +1,10 @@
+#pragma once
+
+#ifndef FLT_MIN
+#define FLT_MIN 0x1p-126f
+#define FLT_MAX 0x1.fffffep127f
+#define FLT_EPSILON 0x1p-23f
+#define DBL_MIN 0x1p-1022
+#define DBL_MAX 0x1.fffffffffffffp1023
+#define DBL_EPSILON 0x1p-52
+#endif

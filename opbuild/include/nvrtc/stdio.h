@@ -1,0 +1,1 @@
+// What device code can use of this header is built into NVRTC.
