@@ -28,7 +28,7 @@ _Target = TypeVar("_Target")
 
 
 def optimize(x: _Target) -> _Target:
-    """Give a pipeline, a UNet, a ControlNet, a VAE or a CLIP text model fused kernels and graphs.
+    """Give a diffusers pipeline, or one of its models, fused kernels and graphs.
 
     It changes `x` in place and returns it. Classes, state-dict keys and saved files stay as they
     were, and what it does not recognise stays stock: `optimization_report` says what and why.
@@ -98,12 +98,15 @@ def _build(models: list[torch.nn.Module]) -> None:
     """Compile for all the models at once: left to their first calls, they would take turns."""
     groups: dict[tuple[torch.device, torch.dtype], list[torch.nn.Module]] = {}
     for model in models:
-        weight = next(model.parameters(), None)
+        # Small parameters may be kept in fp32.
+        weight = max(model.parameters(), key=torch.Tensor.numel, default=None)
         # A model that is elsewhere is about to move, and will need other kernels.
         if weight is not None and get_accelerator().on_accelerator(weight):
             groups.setdefault((weight.device, weight.dtype), []).append(model)
     for (device, dtype), group in groups.items():
-        build_in_parallel(torch.nn.ModuleList(group), torch.empty(0, dtype=dtype, device=device))
+        names = dict.fromkeys(name for model in group for name in model_of(model).ops)
+        like = torch.empty(0, dtype=dtype, device=device)
+        build_in_parallel(torch.nn.ModuleList(group), like, names)
 
 
 def _under(prefix: str, table: Mapping[str, str]) -> dict[str, str]:

@@ -19,8 +19,6 @@ from opbuild.models.fused.library_code import Code, code_of
 from opbuild.models.fused.trial import Trials, on_trial
 from opbuild.models.graphs.scan import RUNNER_SLOT
 
-# Where accelerate's and diffusers' hooks keep the forward that they wrap.
-_WRAPPED = "_old_forward"
 _repeated: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[nn.Module]] = (
     weakref.WeakKeyDictionary()
 )
@@ -76,6 +74,26 @@ def is_untouched(module: nn.Module) -> bool:
     )
 
 
+def _forward_slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where the module, or the hooks of accelerate and diffusers on it, hold its own `forward`."""
+    attributes, stock = vars(module), type(module).forward
+    slots = [(attributes, "forward"), (attributes, "_old_forward")]
+    for reference in getattr(attributes.get("_diffusers_hook"), "_fn_refs", ()):
+        slots += (vars(reference), "forward"), (vars(reference), "original_forward")
+    return [
+        (table, key)
+        for table, key in slots
+        if type(table.get(key)) is FusedForward or getattr(table.get(key), "__func__", 0) is stock
+    ]
+
+
+def own_forward(module: nn.Module) -> Any:
+    """The class's method or its stand-in, under any hooks. None if other code has replaced it."""
+    if "forward" not in vars(module):
+        return module.forward
+    return next((table[key] for table, key in _forward_slots(module)), None)
+
+
 def is_inlined(module: nn.Module | None, name: str) -> bool:
     """Whether a fused forward whose `inlines` names this class may do the module's work."""
     return module is not None and stock_name(type(module)) == name and is_untouched(module)
@@ -129,7 +147,7 @@ def _leave_compiled_blocks(model: nn.Module, names: list[str]) -> None:
         _repeated[model] = weakref.WeakSet(m for m in model.modules() if type(m).__name__ in names)
     for block in [each for each in _repeated[model] if vars(each).get(RUNNER_SLOT)]:
         for module in block.modules():
-            if type(forward := vars(module).get("forward")) is FusedForward:
+            if type(forward := own_forward(module)) is FusedForward:
                 forward._remove("torch.compile has it")
         _repeated[model].discard(block)
 
@@ -148,6 +166,8 @@ class FusedForward:
     """
 
     head_size: int | None = None
+    masks_keys = False
+    aside: Callable[[Any], str | None] = staticmethod(lambda module: None)
     _why_removed: str | None = None
 
     def __init__(
@@ -180,20 +200,31 @@ class FusedForward:
         """`torch.export` reads this from a model's `forward`."""
         return self.__wrapped__.__code__
 
+    def install(self) -> None:
+        """Take the place of the module's own `forward`, under hooks too."""
+        module: Any = self.module()
+        vars(module).setdefault("forward", self)
+        for table, key in _forward_slots(module):
+            table[key] = self
+
     def _remove(self, reason: str | None = None) -> None:
         """Give the module its own `forward` back, under a hook too."""
         self.fused, self.keeps_layout, self._why_removed = None, False, reason
-        attributes = getattr(self.module(), "__dict__", {})
-        if attributes.get("forward") is self:
-            del attributes["forward"]
-        elif attributes.get(_WRAPPED) is self:
-            attributes[_WRAPPED] = self.__wrapped__
+        if (module := self.module()) is None:
+            return
+        if vars(module).get("forward") is self:
+            del vars(module)["forward"]
+        for table, key in _forward_slots(module):
+            if table[key] is self:
+                table[key] = self.__wrapped__
 
     def _why_stock(self) -> str | None:
         """Say what has come about since `fuse` that has the stock code run."""
         module, inlined = self.module(), getattr(self.fused, "inlined", ())
-        if module is None or self.fused is None or inlined is None:
+        if module is None or self.fused is None:
             return self._why_removed
+        if (reason := self.aside(module)) or inlined is None:
+            return reason
         code = code_of(type(module), inlined)
         if name := code.replaced or next((n for n in code.methods if n in vars(module)), None):
             return f"{name} has been replaced"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from opbuild.errors import InputError
-from opbuild.models.families import FAMILIES, block_named
-from opbuild.models.families.family import Block
+from opbuild.models.families import block_named, families_of
+from opbuild.models.families.family import Block, Family
 from opbuild.models.fused import layers, layout
-from opbuild.models.fused.forward import FusedForward, class_path, stock_name
+from opbuild.models.fused.forward import FusedForward, class_path, own_forward, stock_name
 
 _ATTRIBUTE = "_opbuild_fusion"
 
@@ -59,10 +59,11 @@ class _Site:
     slot: str
     """The owner's attribute under which it lies."""
     block: Block | None
+    families: Sequence[Family]
 
     @property
     def takes_images(self) -> bool:
-        return any(self.slot in family.image_slots for family in FAMILIES)
+        return any(self.slot in family.image_slots for family in self.families)
 
     def has_unknown_reader(self) -> bool:
         """Whether an unknown ancestor sees the images that this module makes."""
@@ -87,7 +88,8 @@ def fuse(model: nn.Module) -> Fusion:
         raise InputError(f"fuse takes a torch.nn.Module, not {type(model).__name__}.")
     if fusion := fusion_of(model):
         return fusion
-    sites = list(_walk("", model, None, "", set()))
+    families = families_of(model)
+    sites = list(_walk("", model, None, "", set(), families))
     left = {site.path: reason for site in sites if (reason := _why_not(site))}
     chosen = [
         (site, site.block, site.block.fused)
@@ -107,10 +109,11 @@ def fuse(model: nn.Module) -> Fusion:
         if strangers and block.makes_images and block.returns_row_major:
             left[site.path] = "it would hand a channels-last image to unknown code"
             continue
-        is_last = block.returns_row_major or any(site.slot in f.output_slots for f in FAMILIES)
+        is_last = block.returns_row_major or any(site.slot in f.output_slots for f in families)
         forward = FusedForward(module, fused, class_path(type(module)), strangers or is_last)
         forward.head_size = block.head_size(module) if block.head_size else None
-        module.__dict__["forward"] = forward
+        forward.masks_keys, forward.aside = block.masks_keys, block.aside
+        forward.install()
         fusion._forwards.append(forward)
         replaced[site.path] = block.kind
         if block.makes_images:
@@ -119,36 +122,43 @@ def fuse(model: nn.Module) -> Fusion:
 
 
 def _walk(
-    path: str, module: nn.Module, owner: _Site | None, slot: str, seen: set[nn.Module]
+    path: str,
+    module: nn.Module,
+    owner: _Site | None,
+    slot: str,
+    seen: set[nn.Module],
+    families: Sequence[Family],
 ) -> Iterator[_Site]:
     if not (is_list := isinstance(module, nn.ModuleList)):
         name = stock_name(type(module)) or ""
         own = owner.block.layers if owner and owner.block else {}
-        yield (owner := _Site(path, module, owner, slot, block_named(name) or own.get(name)))
+        block = block_named(name, families) or own.get(name)
+        if block is None and len(families) == 1:
+            block = families[0].block_for(module)
+        yield (owner := _Site(path, module, owner, slot, block, families))
     for name, child in module.named_children():
         if child not in seen:
             seen.add(child)
-            yield from _walk(
-                f"{path}.{name}".lstrip("."), child, owner, slot if is_list else name, seen
-            )
+            below = f"{path}.{name}".lstrip(".")
+            yield from _walk(below, child, owner, slot if is_list else name, seen, families)
 
 
 def _why_not(site: _Site) -> str | None:
     module, block, cls = site.module, site.block, type(site.module)
     if block is None:
         # Only the outermost unknown blocks get a reason, not the mere layers of a known one.
-        bases = filter(None, (block_named(class_path(base)) for base in cls.__mro__[1:]))
-        if block_named(class_path(cls)):
+        own, *bases = (block_named(class_path(base), site.families) for base in cls.__mro__)
+        if own:
             return f"{cls.__name__}.forward has been replaced"
-        matters = site.owner is None or site.takes_images or any(base.fused for base in bases)
+        matters = site.owner is None or site.takes_images or any(b and b.fused for b in bases)
         return f"{cls.__name__} is not a class that we know exactly" if matters else None
     if block.fused is None:
         return None
-    forward = module.__dict__.get("forward")
-    if isinstance(forward, FusedForward):
-        if forward.fused is not None:
-            return "it was fused already, as a part of another model"
-    elif forward is not None and getattr(forward, "__func__", None) is not cls.forward:
+    forward = own_forward(module)
+    if isinstance(forward, FusedForward) and forward.fused is not None:
+        return "it was fused already, as a part of another model"
+    # A hook may have put a convolution's weight where it cannot be reordered.
+    if forward is None or (block.makes_images and vars(module).get("forward", forward) != forward):
         return "its forward has been replaced, as by an offload hook"
     if _parameters(block.fused) not in ([], _parameters(cls.forward)):
         return "its forward takes other arguments in this version of the library"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -16,22 +16,31 @@ from torch import Tensor, nn
 from opbuild import _torch
 from opbuild.errors import OpBuildError
 from opbuild.jit import pool
+from opbuild.models.fused.forward import own_forward
 from opbuild.models.fused.trial import on_trial
 from opbuild.plugin.selection import get_accelerator, load_op
 
 if TYPE_CHECKING:
     from opbuild.ops.attention import Attention
     from opbuild.ops.spatial import SpatialInference
+    from opbuild.ops.transformer.front import DiffusionTransformer
     from opbuild.plugin.accelerator import Accelerator
 
 _log = logging.getLogger("opbuild.models.fused")
 
+SPATIAL = "spatial_inference"
+TRANSFORMER = "diffusion_transformer"
+# A build for other GPUs loads, and fails only when it runs.
+_PROBES: dict[str, Callable[[Any, Tensor], object]] = {
+    SPATIAL: lambda op, x: op.layer_norm(x[0]),
+    TRANSFORMER: lambda op, x: op.norms([op.Norm(x)]),
+}
 _PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MAX_HEAD_SIZE = 512
 
 _built: WeakKeyDictionary[nn.Module, tuple[torch.device, torch.dtype]] = WeakKeyDictionary()
-_working: dict[tuple[Accelerator | None, torch.device], SpatialInference] = {}
+_working: dict[tuple[str, Accelerator | None, torch.device], Any] = {}
 
 
 def are_plain(x: Tensor, *others: Tensor | None) -> bool:
@@ -51,18 +60,22 @@ def are_plain(x: Tensor, *others: Tensor | None) -> bool:
     return True
 
 
-def spatial_op(x: Tensor, *others: Tensor | None) -> SpatialInference | None:
-    """The op that can take these tensors, or None if the stock layers must."""
+def find_op(name: str, x: Tensor, *others: Tensor | None) -> Any:
+    """The op of this name, built for these tensors, or None if the stock layers must take them."""
     if not are_plain(x, *others):
         return None
     device = x.device
     accelerator = _accelerator(device)
-    return None if accelerator is None else _spatial(accelerator, device, x.dtype)
+    return None if accelerator is None else _op(name, accelerator, device, x.dtype)
+
+
+spatial_op: Callable[..., SpatialInference | None] = partial(find_op, SPATIAL)
+transformer_op: Callable[..., DiffusionTransformer | None] = partial(find_op, TRANSFORMER)
 
 
 def loaded_spatial_op(x: Tensor) -> SpatialInference | None:
     """An op that has been built for x's device, in any dtype: for work not worth a build."""
-    return _working.get((_accelerator(x.device), x.device)) if are_plain(x) else None
+    return _working.get((SPATIAL, _accelerator(x.device), x.device)) if are_plain(x) else None
 
 
 def attend(
@@ -92,17 +105,17 @@ def attend(
     return out.transpose(1, 2).flatten(2)
 
 
-def build_in_parallel(model: Any, x: object) -> None:
-    """Before the first call in x's dtype, build at once what it would build one by one."""
+def build_in_parallel(model: Any, x: object, names: Collection[str] = (SPATIAL,)) -> None:
+    """Before the first call in x's dtype, build these ops and the model's attention at once."""
     if on_trial() or not isinstance(x, Tensor) or _built.get(model) == (x.device, x.dtype):
         return
     accelerator = _accelerator(x.device) if x.dtype in _DTYPES else None
     if accelerator is None:
         return
-    sizes = {getattr(vars(each).get("forward"), "head_size", None) for each in model.modules()}
+    sizes = {getattr(own_forward(each), "head_size", None) for each in model.modules()}
 
     def jobs() -> Iterator[Callable[[], object]]:
-        yield partial(_build_spatial, x.device, x.dtype)
+        yield from (partial(_build, name, x.device, x.dtype) for name in names)
         if op := _attention(accelerator, x.device):
             for size in filter(None, sizes):
                 yield from op.build_jobs(size, x.dtype, x.device)
@@ -113,12 +126,13 @@ def build_in_parallel(model: Any, x: object) -> None:
             job()
 
     pool.run_all(attempt, jobs())
-    _spatial(accelerator, x.device, x.dtype)
+    for name in names:
+        _op(name, accelerator, x.device, x.dtype)
     _built[model] = x.device, x.dtype
 
 
-def _build_spatial(device: torch.device, dtype: torch.dtype) -> SpatialInference:
-    op: SpatialInference = load_op("spatial_inference", device=device)
+def _build(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    op = load_op(name, device=device)
     pool.run_all(lambda job: job(), op.build_jobs(dtype, device))
     return op
 
@@ -131,19 +145,17 @@ def _accelerator(device: torch.device) -> Accelerator | None:
 
 
 @cache
-def _spatial(
-    accelerator: Accelerator, device: torch.device, dtype: torch.dtype
-) -> SpatialInference | None:
+def _op(name: str, accelerator: Accelerator, device: torch.device, dtype: torch.dtype) -> Any:
     try:
-        op = _build_spatial(device, dtype)
-        # A build for other GPUs loads, and fails only when it runs.
-        op.layer_norm(torch.zeros(1, 8, dtype=dtype, device=device))
+        op = _build(name, device, dtype)
+        if probe := _PROBES.get(name):
+            probe(op, torch.zeros(1, 1, 8, dtype=dtype, device=device))
     except OpBuildError as error:
         _log.warning("The stock layers will run on %s in %s, because: %s", device, dtype, error)
         return None
     if op.backend == "portable":  # That one is no faster than stock.
         return None
-    _working[accelerator, device] = op
+    _working[name, accelerator, device] = op
     return op
 
 

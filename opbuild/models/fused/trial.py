@@ -23,11 +23,17 @@ from opbuild.models.graphs.tree import CONSTANTS, NotCapturableError, flatten, r
 from opbuild.plugin.selection import get_accelerator
 
 _UNCHECKED = "its code is not a version that opbuild has checked, and "
-_COPIES = frozenset({"clone", "contiguous", "flatten", "reshape"})
+_COPIES = frozenset({"clone", "contiguous", "flatten", "float", "reshape"})
+_LEADING = ("query", "key", "value")
 _IN_PLACE = frozenset({"__setitem__", "__set__", "__iand__", "__ior__", "__ixor__"})
 
 _on_trial = contextvars.ContextVar("on_trial", default=False)
 on_trial = _on_trial.get
+
+
+def _place(keyword: str) -> tuple[int, str]:
+    """Attention's operands come in one order, whether by name or by position."""
+    return _LEADING.index(keyword) if keyword in _LEADING else len(_LEADING), keyword
 
 
 class _Operations(TorchFunctionMode):
@@ -49,7 +55,7 @@ class _Operations(TorchFunctionMode):
         self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = function.__name__, kwargs or {}
-        operands = [*args, *(kwargs[key] for key in sorted(kwargs))]
+        operands = [*args, *(kwargs[key] for key in sorted(kwargs, key=_place))]
         # Whether a default such as None, False or 0 is spelled out makes no difference.
         operands = [
             x for x in operands if not (x is None or (isinstance(x, int | float) and not x))

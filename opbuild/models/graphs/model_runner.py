@@ -53,8 +53,11 @@ class ModelRunner(GraphRunner):
         self._package = package_of(model.__class__)
         self._adapt = model_of(model).adapt
         self._keeper = Keeper(model)
+        self._model = weakref.ref(model)
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not model_of(model := self._model()).suits_graphs(model, args, kwargs):
+            return None
         if (call := super()._describe(args, kwargs)) is not None:
             self._keeper.take_back()
         return call

@@ -373,7 +373,7 @@ def test_without_a_compiler_the_stock_layers_run_and_say_so_once(monkeypatch, ca
     stock, fused = pipelines.unet(), pipelines.unet()
     fuse(fused)
     monkeypatch.setattr(ops, "load_op", refuse)
-    for name in ("_spatial", "_attention"):
+    for name in ("_op", "_attention"):
         monkeypatch.setattr(ops, name, ops.cache(getattr(ops, name).__wrapped__))
     with caplog.at_level(logging.WARNING, "opbuild"):
         for _ in range(2):
@@ -433,7 +433,7 @@ def test_ctrl_c_stops_the_builds_and_is_not_remembered_as_a_failure(monkeypatch,
 
     model = pipelines.unet()
     fuse(model)
-    monkeypatch.setattr(ops, "_spatial", ops.cache(ops._spatial.__wrapped__))
+    monkeypatch.setattr(ops, "_op", ops.cache(ops._op.__wrapped__))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(SpatialInference, "build_jobs", lambda *_: [build])
         call(model)
