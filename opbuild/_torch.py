@@ -91,6 +91,10 @@ current_raw_stream: Callable[[int], int] = _find(
     "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
+# cuBLASLt's GELU epilogue, which is the tanh approximation. Without it, GELU is a pass of its own.
+_addmm_activation = _find("torch:_addmm_activation")
+addmm_gelu = _addmm_activation and functools.partial(_addmm_activation, use_gelu=True)
+
 # The getter in torch._C -> the public setting, which takes ten times as long to read.
 _SWITCHES = {
     "deterministic_algorithms": "are_deterministic_algorithms_enabled",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import InputError
+from opbuild.ops import overlap
 from opbuild.ops.checks import FLOATS, check_dense, shown
 from opbuild.ops.transformer.layers import Linear, Norm
 
@@ -18,7 +19,8 @@ class _Tensors:
 
     def __init__(self, op: str, x: Tensor) -> None:
         check_dense("x", x, op)
-        self.op, self.dtype, self.device, self.all = op, x.dtype, x.device, list[Tensor]()
+        self.op, self.dtype, self.device = op, x.dtype, x.device
+        self.all: list[Tensor] = []
         if self.dtype not in FLOATS:
             raise self.refusal(f"x must be fp16, bf16 or fp32, and it is {shown(x)}.")
 
@@ -104,6 +106,49 @@ def modulations(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> 
     for weight, bias in zip(weights, biases, strict=True):
         _check_weight(seen, weight, bias, depth)
     return seen.all if len(weights) else []
+
+
+def outs(op: str, layers: Sequence[Norm] | Sequence[Linear]) -> None:
+    """Refuse an `out` that the same launch would read, or write twice."""
+    written: dict[int, list[tuple[int, Tensor]]] = {}
+    for index, layer in enumerate(layers):
+        if (out := layer.out) is None:
+            continue
+        if not out.is_contiguous() and _folds(out):
+            raise InputError(f"{op}: out has elements that share memory. Give it its own.")
+        written.setdefault(out.untyped_storage().data_ptr(), []).append((index, out))
+    for reader, layer in enumerate(layers if written else ()):
+        for name, other in zip(layer._fields, layer, strict=True):
+            if not isinstance(other, Tensor):
+                continue
+            for index, out in written.get(other.untyped_storage().data_ptr(), ()):
+                if name == "out" and index <= reader:
+                    continue
+                if index == reader and _may_replace(layer, name, other, out):
+                    continue
+                if overlap.in_memory(out, other):
+                    raise InputError(
+                        f"{op}: the out of layer {index} overlaps another tensor, the {name} of "
+                        f"layer {reader}. It may only be its own layer's residual, or its x where "
+                        "there is no GEMM. Write elsewhere, or make two calls."
+                    )
+
+
+def _folds(x: Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def _may_replace(layer: Norm | Linear, name: str, x: Tensor, out: Tensor) -> bool:
+    by_row = name == "residual" or (name == "x" and (type(layer) is Norm or layer.weight is None))
+    if not by_row or x is out:
+        return by_row
+    axes = zip(x.shape, x.stride(), out.stride(), strict=True)
+    return x.data_ptr() == out.data_ptr() and all(n == 1 or a == b for n, a, b in axes)
 
 
 def _has_layers(op: str, layers: Sequence[object], kind: type) -> bool:

@@ -69,6 +69,8 @@ class DiffusionTransformer(Op[Kernels]):
 
     def _run(self, name: str, tensors: list[Tensor], *arguments: Any) -> list[Tensor]:
         direct = tensors and not needs_dispatcher(*tensors) and all(map(Tensor.numel, tensors))
+        if direct and name != "modulations":
+            checks.outs(name, *arguments)
         run: Callable[..., list[Tensor]] = getattr(self.kernels if direct else _REFERENCE, name)
         if not _torch.any_autocast():
             return run(*arguments)

@@ -22,6 +22,10 @@ class Norm(NamedTuple):
     bias: Tensor | None = None
     out: Tensor | None = None
 
+    @property
+    def width(self) -> int:
+        return self.x.shape[2]
+
 
 class Linear(NamedTuple):
     """`x @ weight.T + bias` and one epilogue: GELU, a gated residual, or RMSNorm and rotation."""
@@ -48,6 +52,14 @@ class Linear(NamedTuple):
     @property
     def width(self) -> int:
         return self.x.shape[2] if self.weight is None else self.weight.shape[0]
+
+    @property
+    def has_heads(self) -> bool:
+        return self.norm is not None or self.rotary is not None
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.gelu or self.has_heads or self.gate is not None or self.residual is not None
 
 
 def normalised(layer: Norm) -> Tensor:

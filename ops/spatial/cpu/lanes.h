@@ -80,7 +80,8 @@ inline Floats exp_of_negative(Floats x) {
 }
 
 // x * sigmoid(slope * x): SiLU at slope 1, CLIP's quick GELU at 1.702.
-inline Floats swish(Floats x, float slope = 1.f) {
+template <class Slope = float>
+inline Floats swish(Floats x, Slope slope = 1.f) {
   const Floats small = exp_of_negative(x < 0.f ? slope * x : -slope * x);
   return (x < 0.f ? x * small : x) / (1.f + small);
 }

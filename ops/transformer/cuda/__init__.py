@@ -1,0 +1,1 @@
+"""The transformer op's kernels for every NVIDIA GPU."""
