@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opbuild.authoring.builder import CUDAOpBuilder, OpBuilder
+from opbuild.authoring.builder import OpBuilder
+from opbuild.authoring.nvrtc_builder import NVRTCOpBuilder
 from opbuild.builders.cuda._hopper_gemm import HopperGemmBuilder
 from opbuild.jit import targets
 from opbuild.ops import op_source
@@ -14,19 +15,24 @@ if TYPE_CHECKING:
     from opbuild.ops.spatial import SpatialInference
 
 
-class SpatialInferenceBuilder(CUDAOpBuilder):
-    """Norms and element-wise work in CUDA C++, with a variant for each dtype."""
+class SpatialInferenceBuilder(NVRTCOpBuilder):
+    """Norms and element-wise work in CUDA C++, with a variant for each dtype and part."""
 
     NAME = "spatial_inference"
 
     def sources(self) -> list[Path]:
-        names = ("group_norm", "layer_norm", "pointwise")
-        return [op_source(f"spatial/cuda/{name}.cu") for name in names]
+        return [op_source("spatial/cuda/spatial.cu")]
 
     def variants(self) -> list[dict[str, int]]:
+        from opbuild.ops.spatial.cuda.launchers import Part
         from opbuild.ops.spatial.native import VARIANTS
 
-        return list(VARIANTS.values())
+        return [{**dtype, "PART": int(part)} for dtype in VARIANTS.values() for part in Part]
+
+    def instances(self, **variant: int | str) -> list[str]:
+        from opbuild.ops.spatial.cuda.launchers import instances
+
+        return instances(int(variant["PART"]), 128 // int(variant["ELEMENT_BITS"]))
 
     def parts(self) -> list[OpBuilder]:
         for_hopper = any(targets.split_arch(arch)[0] == (9, 0) for arch in self.cuda_archs())

@@ -5,14 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opbuild.authoring.builder import CUDAOpBuilder
+from opbuild.authoring.nvrtc_builder import NVRTCOpBuilder
 from opbuild.ops import op_source
 
 if TYPE_CHECKING:
     from opbuild.ops.workspace import Workspace
 
 
-class WorkspaceBuilder(CUDAOpBuilder):
+class WorkspaceBuilder(NVRTCOpBuilder):
     """Scratch memory and KV caches for the inference ops."""
 
     NAME = "workspace"
@@ -20,7 +20,13 @@ class WorkspaceBuilder(CUDAOpBuilder):
     def sources(self) -> list[Path]:
         return [op_source("workspace/workspace.cu")]
 
+    def instances(self, **variant: int | str) -> list[str]:
+        from opbuild.ops.workspace.cuda import INSTANCES
+
+        return INSTANCES
+
     def bind(self) -> Workspace:
         from opbuild.ops.workspace import Workspace
+        from opbuild.ops.workspace.cuda import CudaKernels
 
-        return Workspace("cuda", self.kernels(), "cuda")
+        return Workspace("cuda", CudaKernels(self.kernels()), "cuda")

@@ -4,11 +4,12 @@
 #include <vector>
 
 #include "../workspace/copy_cpu.h"
-#include "problems.h"
+#include "rotation.h"
 
 using namespace opbuild;
 using inference::Rotation;
 using workspace::kBytesPerThread;
+using workspace::Place;
 
 namespace {
 
@@ -52,18 +53,26 @@ void rotate_tokens(const Rotation& p, int64_t begin, int64_t end) {
   }
 }
 
-}  // namespace
+// Calls body with a value of the tensor's element type.
+template <class Body>
+void with_float_type(const Tensor& x, const Body& body) {
+  if (x.dtype() == DType::Float16) return body(Half{});
+  if (x.dtype() == DType::BFloat16) return body(BFloat16{});
+  OPBUILD_CHECK(x.dtype() == DType::Float32, "float32, float16 or bfloat16 is needed, not %s.",
+                dtype_name(x.dtype()));
+  body(float{});
+}
 
-void inference::rotate(const Rotation& p, const Tensor& qkv) {
-  with_float_type<Half, BFloat16>(qkv, [&](auto type) {
+void rotate(const Rotation& p, const Tensor& qkv) {
+  with_float_type(qkv, [&](auto type) {
     const int64_t grain = kBytesPerThread / (p.all_heads() * p.size * sizeof type);
     parallel_for(p.batch * p.place.tokens, grain,
                  [&](int64_t from, int64_t to) { rotate_tokens<decltype(type)>(p, from, to); });
   });
 }
 
-void inference::scale(const Tensor& weight, const Tensor& absmax, const MutableTensor& out) {
-  with_float_type<Half, BFloat16>(out, [&](auto type) {
+void scale(const Tensor& weight, const Tensor& absmax, const MutableTensor& out) {
+  with_float_type(out, [&](auto type) {
     using T = decltype(type);
     const int64_t columns = weight.size(1), stride = weight.stride(0);
     const int8_t* levels = weight.data<int8_t>();
@@ -77,3 +86,60 @@ void inference::scale(const Tensor& weight, const Tensor& absmax, const MutableT
     });
   });
 }
+
+}  // namespace
+
+void split_heads(Tensor q, Tensor k, Tensor v, MutableTensor q_out, MutableTensor k_out,
+                 MutableTensor v_out) {
+  const auto copy = [](const Tensor& from, const Tensor& to) {
+    OPBUILD_CHECK(from.size(2) == to.size(-2), "a result must have its source's tokens.");
+    return workspace::copy_between(from, to);
+  };
+  workspace::run({{copy(q, q_out), copy(k, k_out), copy(v, v_out)}, 3});
+}
+
+void dequantize(Tensor weight, Tensor absmax, MutableTensor out) {
+  if (weight.numel() == 0) return;
+  OPBUILD_CHECK(
+      weight.dim() == 2 && (weight.stride(1) == 1 || weight.size(1) < 2) &&
+          absmax.is_contiguous() && absmax.numel() == weight.size(1) && out.is_contiguous() &&
+          out.numel() == weight.numel(),
+      "the weight must be [in, out] with dense rows, and absmax and the result match it.");
+  scale(weight, absmax, out);
+}
+
+void rotate_append(Tensor qkv, MutableTensor query, MutableTensor block, int64_t end,
+                   std::optional<Tensor> counter, std::optional<Tensor> positions, int rotary_dim,
+                   bool interleaved, double theta) {
+  const int64_t batch = qkv.size(0), tokens = qkv.size(2), size = qkv.size(3);
+  const Place place = workspace::place_in(block, tokens, end, counter);
+  OPBUILD_CHECK(qkv.dim() == 4 && query.dim() == 4 && query.size(0) == batch &&
+                    query.size(2) == tokens && query.size(3) == size && block.size(1) >= batch &&
+                    block.size(4) == size && qkv.size(1) == query.size(1) + 2 * block.size(2) &&
+                    query.dtype() == qkv.dtype() && block.dtype() == qkv.dtype(),
+                "qkv, the queries and the cache block do not match.");
+  OPBUILD_CHECK(qkv.size(1) * size < (1 << 30), "a token has 2^30 features or more.");
+  OPBUILD_CHECK(rotary_dim >= 0 && rotary_dim <= size && rotary_dim % 2 == 0,
+                "rotary_dim must be even, and at most the head size.");
+  OPBUILD_CHECK(!positions || (positions->size(0) == batch && positions->size(1) == tokens),
+                "positions must be [batch, tokens].");
+  const Rotation p{workspace::rows_of(qkv),
+                   workspace::rows_of(query),
+                   workspace::rows_of(block, 0),
+                   workspace::rows_of(block, 1),
+                   place,
+                   batch,
+                   static_cast<int>(query.size(1)),
+                   static_cast<int>(block.size(2)),
+                   static_cast<int>(size),
+                   rotary_dim,
+                   interleaved,
+                   rotary_dim ? -2 * std::log2(theta) / rotary_dim : 0,
+                   positions ? positions->data<int64_t>() : nullptr,
+                   {positions ? positions->stride(0) : 0, positions ? positions->stride(1) : 0}};
+  if (qkv.numel()) rotate(p, qkv);
+}
+
+OPBUILD_EXPORT(split_heads);
+OPBUILD_EXPORT(rotate_append);
+OPBUILD_EXPORT(dequantize);

@@ -3,19 +3,14 @@
 #include <opbuild/device/dtypes.cuh>
 
 #include "../workspace/copy_cuda.cuh"
-#include "problems.h"
+#include "rotation.h"
 
 using namespace opbuild;
 using device::Pack;
 using inference::Rotation;
-using workspace::blocks_for;
 using workspace::kThreads;
 
-namespace {
-
-// With fewer tokens than this, a token is spread over blocks so that decoding fills the GPU.
-constexpr int64_t kFewTokens = 512;
-constexpr int kMaxRotaryDim = 48 * 1024 / sizeof(float);
+constexpr double kTurnsPerRadian = 0.15915494309189535;
 
 // The pack at `column` of a head, turned. `angles` holds each pair's (cos, sin).
 template <class T, int N>
@@ -55,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) rotate_tokens(const __grid_constant_
   for (int64_t token = blockIdx.x; token < p.batch * p.place.tokens; token += gridDim.x) {
     const int64_t b = token / p.place.tokens, t = token - b * p.place.tokens;
     for (int pair = threadIdx.x; pair < p.rotary_dim / 2; pair += kThreads) {
-      const double turns = p.position(b, t, first_row) * p.frequency(pair) * (0.5 / M_PI);
+      const double turns = p.position(b, t, first_row) * p.frequency(pair) * kTurnsPerRadian;
       sincospif(2 * float(turns - rint(turns)), &angles[pair].y, &angles[pair].x);
     }
     __syncthreads();
@@ -90,38 +85,4 @@ __global__ void __launch_bounds__(kThreads)
     for (int j = 0; j < N; ++j) values[j] = levels[j] * (range[j] * (1.f / 127));
     Pack<T, N>::round(values).store(out + i * N);
   }
-}
-
-uint64_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
-}  // namespace
-
-void inference::rotate(const Rotation& p, const Tensor& qkv) {
-  OPBUILD_CHECK(p.rotary_dim <= kMaxRotaryDim, "rotary_dim must be at most %d.", kMaxRotaryDim);
-  with_float_type<__half, __nv_bfloat16>(qkv, [&](auto type) {
-    using T = decltype(type);
-    constexpr int kWide = 16 / sizeof(T);
-    const uint64_t bits = p.qkv.address_bits() | p.query.address_bits() | p.keys.address_bits() |
-                          p.values.address_bits() | p.size * sizeof(T) |
-                          p.rotary_dim / (p.interleaved ? 1 : 2) * sizeof(T);
-    const bool wide = bits % 16 == 0;
-    const int64_t tokens = p.batch * p.place.tokens;
-    const unsigned parts = blocks_for(p.all_heads() * p.size / (wide ? kWide : 1));
-    const dim3 grid(blocks_for(tokens, 1), tokens >= kFewTokens ? 1 : parts < 64 ? parts : 64);
-    const auto kernel = wide ? rotate_tokens<T, kWide> : rotate_tokens<T, 1>;
-    kernel<<<grid, kThreads, p.rotary_dim * sizeof(float), current_stream()>>>(p);
-  });
-}
-
-void inference::scale(const Tensor& weight, const Tensor& absmax, const MutableTensor& out) {
-  with_float_type<__half, __nv_bfloat16>(out, [&](auto type) {
-    using T = decltype(type);
-    constexpr int kWide = 16 / sizeof(T);
-    const bool wide = (address(absmax.data_ptr()) | address(out.data_ptr())) % 16 == 0 &&
-                      (address(weight.data_ptr()) | weight.stride(0) | weight.size(1)) % kWide == 0;
-    const int64_t packs = weight.size(1) / (wide ? kWide : 1), total = weight.size(0) * packs;
-    const auto kernel = wide ? scale_columns<T, kWide> : scale_columns<T, 1>;
-    kernel<<<blocks_for(total), kThreads, 0, current_stream()>>>(
-        weight.data<int8_t>(), weight.stride(0), absmax.data<T>(), out.data<T>(), packs, total);
-  });
 }

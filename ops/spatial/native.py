@@ -1,4 +1,4 @@
-"""What the CPU and CUDA kernels share: both export the same functions, built once a dtype."""
+"""What the CPU and CUDA kernels share: both have the same functions for each dtype."""
 
 from __future__ import annotations
 
@@ -60,19 +60,12 @@ class NativeKernels(Kernels):
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
         return self.libraries.jobs(dtype)
 
-    def norm_launch(self, x: Tensor, channels: int, groups: int) -> tuple[object, ...] | None:
-        """The device's own arguments to `group_norm`; None if its kernel cannot serve the call."""
-        return ()
-
     def group_norm(self, call: Call) -> Any:
         x, out = image(call.x), layout.normed(call)
-        launch = self.norm_launch(x, out.shape[1], call.groups)
-        if launch is None:
-            return NotImplemented
         added = rows(call.weight), rows(call.bias), rows(call.input_bias), _shift_rows(call.shift)
         options = call.groups, call.eps, call.silu
-        self.libraries[x.dtype].group_norm(x, image(call.skip), *added, out, *options, *launch)
-        return out
+        done = self.libraries[x.dtype].group_norm(x, image(call.skip), *added, out, *options)
+        return NotImplemented if done is False else out
 
     def layer_norm(self, call: Call) -> Any:
         x, weight, bias = rows(call.x), rows(call.weight), rows(call.bias)

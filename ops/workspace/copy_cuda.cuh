@@ -7,13 +7,6 @@
 namespace opbuild::workspace {
 
 constexpr int kThreads = 256;
-constexpr int64_t kMaxBlocks = 1 << 20;
-
-// Blocks for a grid-stride loop over this many items.
-inline unsigned blocks_for(int64_t items, int64_t per_block = kThreads) {
-  const int64_t blocks = (items + per_block - 1) / per_block;
-  return static_cast<unsigned>(blocks < kMaxBlocks ? blocks : kMaxBlocks);
-}
 
 template <class Unit>
 __global__ void __launch_bounds__(kThreads) copy_rows(const __grid_constant__ Copies copies) {
@@ -31,25 +24,6 @@ __global__ void __launch_bounds__(kThreads) copy_rows(const __grid_constant__ Co
     if (column < read) unit = reinterpret_cast<const Unit*>(copy.from.at(b, h, t))[column];
     reinterpret_cast<Unit*>(copy.to.at(b, h, first + t))[column] = unit;
   }
-}
-
-inline void run(const Copies& copies) {
-  uint64_t bits = 0;
-  int64_t most = 0;
-  for (int i = 0; i < copies.count; ++i) {
-    const Copy& copy = copies.items[i];
-    bits |= copy.from.address_bits() | copy.to.address_bits() | copy.read | copy.written;
-    if (copy.rows() * copy.written > most) most = copy.rows() * copy.written;
-  }
-  if (most == 0) return;
-  const auto launch = [&](auto unit) {
-    const dim3 grid(blocks_for(most / sizeof unit), copies.count);
-    copy_rows<decltype(unit)><<<grid, kThreads, 0, current_stream()>>>(copies);
-  };
-  if (bits % 16 == 0) launch(uint4{});
-  else if (bits % 4 == 0) launch(uint32_t{});
-  else if (bits % 2 == 0) launch(uint16_t{});
-  else launch(uint8_t{});
 }
 
 }  // namespace opbuild::workspace

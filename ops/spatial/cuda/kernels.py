@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opbuild.ops.gpu import HOPPER, gpu_of
+from opbuild.ops.gpu import gpu_of
 from opbuild.ops.library import Call
-from opbuild.ops.spatial.cuda.norm_plan import plan_norm
+from opbuild.ops.spatial.cuda.launchers import Launchers
 from opbuild.ops.spatial.hopper.kernels import HopperGemms
 from opbuild.ops.spatial.layout import convolve, image, join, new_image, rows
 from opbuild.ops.spatial.native import NativeKernels
@@ -20,25 +21,15 @@ class CudaKernels(NativeKernels):
     """On Hopper, in fp16 and bf16, GEMMs go to the wgmma kernel where it can serve them."""
 
     def __init__(self, build: Callable[..., Any], build_gemms: Callable[..., Any]) -> None:
-        super().__init__(build)
+        super().__init__(partial(Launchers, build))
         self.gemms = HopperGemms(build_gemms, self._doubled)
 
     def has_epilogues(self, dtype: torch.dtype, device: torch.device) -> bool:
-        return dtype != torch.float32 and gpu_of(device).capability == HOPPER
+        return dtype != torch.float32 and gpu_of(device).is_hopper
 
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
         gemms = self.gemms.build_jobs(dtype) if self.has_epilogues(dtype, device) else []
-        return gemms + super().build_jobs(dtype, device)
-
-    def norm_launch(self, x: Tensor, channels: int, groups: int) -> tuple[object, ...] | None:
-        images, head_channels, height, width = x.shape
-        sizes = (images, height * width, channels, head_channels, groups, x.element_size())
-        max_cluster = self.libraries[x.dtype].max_cluster(x)
-        chosen = plan_norm(*sizes, gpu_of(x.device).multiprocessors, max_cluster)
-        if chosen is None:
-            return None
-        size = images, groups, chosen.chunks, 2
-        return *chosen[:3], x.new_empty(*size, dtype=torch.float32) if chosen.two_passes else None
+        return gemms + self.libraries[dtype].jobs()
 
     def timestep_embedding(self, call: Call) -> Tensor:
         # Every build holds this kernel, so take one that exists rather than compile another.

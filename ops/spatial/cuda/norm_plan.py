@@ -1,15 +1,19 @@
-"""Chooses how a group norm is cut into blocks."""
+"""Chooses how a norm is cut into blocks."""
 
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
-# As in group_norm.cu.
-_THREADS = 256
+# As in group_norm.cuh.
+THREADS = 256
 _HELD = 12
 _MAX_SLAB_GROUPS = 128
+# As in layer_norm.cuh.
+ROW_THREADS = 128
+_ROW_HELD = 5
+
+_ENOUGH_THREADS = 32768
 
 
 class NormPlan(NamedTuple):
@@ -20,7 +24,6 @@ class NormPlan(NamedTuple):
     two_passes: bool
 
 
-@lru_cache(4096)
 def plan_norm(
     images: int,
     pixels: int,
@@ -38,7 +41,7 @@ def plan_norm(
     slabs = [
         count
         for count in range(1, min(groups, _MAX_SLAB_GROUPS) + 1)
-        if groups % count == 0 and count * size % pack == 0 and count * size <= pack * _THREADS
+        if groups % count == 0 and count * size % pack == 0 and count * size <= pack * THREADS
     ]
     if not slabs:
         return None
@@ -47,7 +50,7 @@ def plan_norm(
         """Groups in a slab, slabs in all, and packs a thread if one block took a whole slab."""
         widths = ((n, n * size * element_size) for n in slabs)
         count = next((n for n, w in widths if w >= least_bytes and w % unit == 0), slabs[-1])
-        return count, images * groups // count, pixels / (_THREADS // (count * size // pack))
+        return count, images * groups // count, pixels / (THREADS // (count * size // pack))
 
     count, blocks, packs = cut(64, 1)
     chunks = 1
@@ -58,3 +61,17 @@ def plan_norm(
         return NormPlan(wide, count, 6 if chunks == 4 else chunks, False)
     count, blocks, packs = cut(128, 32)  # From DRAM, only whole sectors are cheap.
     return NormPlan(wide, count, max(1, min(2 * processors // blocks, math.ceil(packs / 4))), True)
+
+
+def row_lanes(rows: int, width: int, pack: int) -> int | None:
+    """The threads that hold a layer norm's row in registers; None if it is ragged or too wide."""
+    if width % pack or width > ROW_THREADS * _ROW_HELD * pack:
+        return None
+    lanes = 1
+    # Few rows are spread thinner, since the time is then one thread's chain of instructions.
+    while lanes < ROW_THREADS and (
+        lanes * _ROW_HELD * pack < width
+        or (rows * lanes < _ENOUGH_THREADS and lanes * pack < width)
+    ):
+        lanes *= 2
+    return lanes

@@ -4,22 +4,12 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.builders.cuda.inference import InferenceBuilder
-from opbuild.builders.cuda.workspace import WorkspaceBuilder
 from tests.ops.inference.helpers import FLOATS, assert_near, awkward, rotated, small_cache
 
 
 @pytest.fixture
 def op(device, portable):
     return opbuild.load_op("inference", portable=portable)
-
-
-@pytest.mark.parametrize("builder", [WorkspaceBuilder, InferenceBuilder])
-@pytest.mark.usefixtures("nvcc")
-def test_cuda_sources_compile_for_ampere_and_hopper(builder, monkeypatch):
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0")
-    library = builder().build().read_bytes()
-    assert b"sm_80" in library and b"sm_90" in library
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -8,14 +8,6 @@ from opbuild.ops.spatial.native import VARIANTS
 
 
 @pytest.mark.usefixtures("nvcc")
-@pytest.mark.parametrize(("arch", "dtype"), [("8.0", torch.bfloat16), ("9.0", torch.float32)])
-def test_the_kernels_for_every_gpu_compile(arch, dtype, monkeypatch):
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch)
-    library = SpatialInferenceBuilder().kernels(**VARIANTS[dtype])
-    assert callable(library.group_norm)
-
-
-@pytest.mark.usefixtures("nvcc")
 def test_the_hopper_gemms_compile_and_every_tile_links(monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
     (gemms,) = SpatialInferenceBuilder().parts()

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.ops.spatial.cuda import kernels
 from tests.ops.spatial.exact import Draw
 from tests.ops.spatial.test_gemm import CONVOLUTIONS, check_conv, check_linear
 from tests.ops.spatial.test_norms import IMAGES, LARGE_IMAGES, check_group_norm
@@ -65,9 +64,9 @@ def test_a_new_thread_can_start_with_a_gemm_on_a_stream_of_its_own(device):
 
 def test_code_built_for_ampere_gives_the_same_results(device, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0+PTX")
-    monkeypatch.setattr(kernels, "HOPPER", None)
+    monkeypatch.setenv("OPBUILD_NO_HOPPER", "1")
     op, draw = opbuild.load_op("spatial_inference"), Draw(device, torch.float16)
-    assert op.kernels.libraries[torch.float16].max_cluster(draw(1)) == 1
+    assert op.kernels.libraries[torch.float16].max_cluster(draw(1).device) == 1
     for sizes in IMAGES + LARGE_IMAGES[:1]:
         check_group_norm(op, draw, *sizes)
     for case in CONVOLUTIONS.values():

@@ -5,14 +5,14 @@
 // Bound: memory, and latency when there are few rows. The variance is taken around the mean.
 //
 // A large mean is rounded as it is summed, so what the centred values add up to, the drift, comes off too.
-#include "launch.cuh"
+#pragma once
 
-namespace spatial {
-namespace {
+#include "element.cuh"
+
+namespace spatial::layer_norm {
 
 constexpr int kThreads = 128;
 constexpr int kHeld = 5;  // Packs in one thread.
-constexpr int kEnoughThreads = 32768;
 
 struct Rows {
   const Element *x, *residual, *weight, *bias;
@@ -125,30 +125,4 @@ __global__ void __launch_bounds__(kThreads) any_layer_norm_kernel(const Rows p) 
   }
 }
 
-}  // namespace
-}  // namespace spatial
-
-using namespace spatial;
-
-// Returns x + residual, if there is a residual, and the norm of that.
-auto layer_norm(opbuild::Tensor x, MaybeTensor residual, MaybeTensor weight, MaybeTensor bias, double eps) {
-  const auto sum = residual ? std::optional(empty_like(x)) : std::nullopt;
-  const auto out = empty_like(x);
-  Rows p = {elements(x), elements(residual), elements(weight), elements(bias), elements(sum), elements(out)};
-  p.width = x.size(x.dim() - 1);
-  p.count = x.numel() / p.width;
-  p.eps = eps;
-  p.share = 1. / p.width;
-  if (p.width % kWide || p.width > kThreads * kHeld * kWide) {
-    launch<any_layer_norm_kernel>({p.count, kThreads}, p);
-    return std::pair(sum, out);
-  }
-  // Few rows are spread thinner, since the time is then one thread's chain of instructions.
-  int lanes = 1;
-  const auto too_few_threads = [&] { return p.count * lanes < kEnoughThreads && lanes * kWide < p.width; };
-  while (lanes < kThreads && (lanes * kHeld * kWide < p.width || too_few_threads())) lanes *= 2, ++p.lane_bits;
-  launch<layer_norm_kernel>({ceil_div(p.count, kThreads / lanes), kThreads}, p);
-  return std::pair(sum, out);
-}
-
-OPBUILD_EXPORT(layer_norm);
+}  // namespace spatial::layer_norm

@@ -2,10 +2,33 @@
 //
 // Layout: contiguous rows (an image's row is one pixel's channels). Tiling: one 16-byte pack a
 // thread, or one element when the row's width does not divide. Bound: memory.
-#include "rows.cuh"
+#pragma once
+
+#include "element.cuh"
 
 namespace spatial {
-namespace {
+
+struct Division {
+  int64_t quotient;
+  int remainder;
+};
+
+// 64-bit division costs several times more, and only enormous tensors need it.
+__device__ inline Division divide(int64_t a, int b) {
+  const int64_t quotient = a >> 32 ? a / b : static_cast<uint32_t>(a) / static_cast<uint32_t>(b);
+  return {quotient, static_cast<int>(a - quotient * b)};
+}
+
+constexpr int kRowThreads = 256;
+
+// Runs `body.at<V>(row, column, width)` for every pack of V elements of a [rows, width] matrix.
+template <class Body, int V>
+__global__ void __launch_bounds__(kRowThreads) rows_kernel(const Body body, int64_t count, int width) {
+  const int64_t index = (int64_t{blockIdx.x} * kRowThreads + threadIdx.x) * V;
+  const auto [row, column] = divide(index, width);
+  await_inputs();
+  if (index < count) body.template at<V>(row, column, width);
+}
 
 struct Activate {
   const Element* x;
@@ -68,49 +91,14 @@ struct Waves {
   int64_t stride;
   float* out;
   bool cos_first;
-  float per_step, scale;
+  float steps, scale;
 
   template <int V>
   __device__ void at(int64_t row, int column, int half) const {
-    const float frequency = expf(-9.210340371976184f * column * per_step);
+    const float frequency = expf(-9.210340371976184f * column * (1.f / steps));
     float* const to = out + 2 * row * half + column;
     sincosf(scale * (timesteps[row * stride] * frequency), to + (cos_first ? half : 0), to + (cos_first ? 0 : half));
   }
 };
 
-}  // namespace
 }  // namespace spatial
-
-using namespace spatial;
-
-void activation(opbuild::Tensor x, opbuild::MutableTensor out, int kind) {
-  over_rows(Activate{elements(x), elements(out), kind}, out.numel(), out.size(out.dim() - 1));
-}
-
-// `out` may be `x`.
-void bias_add(opbuild::Tensor x, MaybeTensor bias, MaybeTensor residual, MaybeTensor residual_bias,
-              opbuild::MutableTensor out, int width) {
-  const BiasAdd add = {elements(x), elements(bias), elements(residual), elements(residual_bias), elements(out)};
-  over_rows(add, out.numel(), width);
-}
-
-void upsample_nearest(opbuild::Tensor x, opbuild::MutableTensor out) {
-  Upsample up = {elements(x), elements(out), int(x.size(2)), int(x.size(3)), int(out.size(2)), int(out.size(3))};
-  up.height_ratio = static_cast<float>(up.height) / up.out_height;
-  up.width_ratio = static_cast<float>(up.width) / up.out_width;
-  over_rows(up, out.numel(), out.size(1));
-}
-
-void timestep_embedding(opbuild::Tensor timesteps, opbuild::MutableTensor out, bool cos_first, double shift,
-                        double scale) {
-  const int half = out.size(1) / 2;
-  const float per_step = 1.f / static_cast<float>(half - shift);
-  const Waves waves = {
-      timesteps.data<float>(), timesteps.stride(0), out.data<float>(), cos_first, per_step, float(scale)};
-  over_packs<1>(waves, out.numel() / 2, half);
-}
-
-OPBUILD_EXPORT(activation);
-OPBUILD_EXPORT(timestep_embedding);
-OPBUILD_EXPORT(bias_add);
-OPBUILD_EXPORT(upsample_nearest);

@@ -8,10 +8,11 @@
 //
 // Sums are taken around a pivot, the median of three of the group's values, so a large mean costs
 // no precision and the sums of different blocks simply add.
-#include "launch.cuh"
+#pragma once
 
-namespace spatial {
-namespace {
+#include "element.cuh"
+
+namespace spatial::group_norm {
 
 constexpr int kThreads = 256;
 constexpr int kHeld = 12;  // Packs that a thread loads at once.
@@ -58,7 +59,7 @@ __device__ float pivot_of(const Norm& p, int64_t image, int group) {
 __device__ float2 cluster_sum(const float2* mine, int blocks, bool wanted) {
   float2 total = {0.f, 0.f};
 #if __CUDA_ARCH__ >= 900
-#if CUDART_VERSION >= 12080
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   // Only shared memory is published, which spares a fence across the whole GPU.
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;"
@@ -92,7 +93,7 @@ __device__ void leave_cluster() {
 }
 
 template <int V, Pass kPass>
-__global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) {
+__device__ __forceinline__ void run(const Norm& p) {
   __shared__ float2 thread_sums[2][kThreads];  // For a column's first group, and its second.
   __shared__ float2 group_sums[kMaxSlabGroups], moments[kMaxSlabGroups];
   __shared__ float pivots[kMaxSlabGroups];
@@ -240,52 +241,14 @@ __global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) {
   if (clustered) leave_cluster();
 }
 
-template <int V>
-void run(const Norm& p, int64_t images) {
-  OPBUILD_CHECK(p.slab_groups <= kMaxSlabGroups && p.slab_groups * p.group_size <= V * kThreads,
-                "a slab of %d groups does not fit a block", p.slab_groups);
-  const int64_t blocks = images * p.slabs * p.chunks;
-  if (p.partial_sums) {
-    launch<group_norm_kernel<V, Pass::kSums>>({blocks, kThreads}, p);
-    launch<group_norm_kernel<V, Pass::kApply>>({blocks, kThreads}, p);
-  } else {
-    launch<group_norm_kernel<V, Pass::kWhole>>({blocks, kThreads, p.chunks.value}, p);
-  }
-}
+constexpr int kPack = PART == 3 ? 1 : kWide;
 
-}  // namespace
-}  // namespace spatial
+#if PART != 2
+__global__ void __launch_bounds__(kThreads, 2) group_norm_kernel(const Norm p) { run<kPack, Pass::kWhole>(p); }
+#endif
+#if PART != 1
+__global__ void __launch_bounds__(kThreads, 2) group_norm_sums(const Norm p) { run<kPack, Pass::kSums>(p); }
+__global__ void __launch_bounds__(kThreads, 2) group_norm_apply(const Norm p) { run<kPack, Pass::kApply>(p); }
+#endif
 
-using namespace spatial;
-
-// The most blocks that can share one pass, on the tensor's device.
-int max_cluster(opbuild::Tensor) { return has_hopper_code<group_norm_kernel<kWide, Pass::kWhole>>() ? 8 : 1; }
-
-// Images are [N, C, H, W] over channels-last memory. `partial_sums` asks for two passes.
-void group_norm(opbuild::Tensor head, MaybeTensor tail, MaybeTensor weight, MaybeTensor bias, MaybeTensor input_bias,
-                MaybeTensor shift, opbuild::MutableTensor out, int groups, double eps, bool silu, bool wide,
-                int slab_groups, int chunks, std::optional<opbuild::MutableTensor> partial_sums) {
-  const int64_t pixels = out.size(2) * out.size(3);
-  OPBUILD_CHECK(pixels < (1 << 30), "an image of %lld pixels is too large", (long long)pixels);
-  Norm p = {elements(head),       elements(tail),  elements(weight), elements(bias),
-            elements(input_bias), elements(shift), elements(out)};
-  p.partial_sums = partial_sums ? reinterpret_cast<float2*>(partial_sums->data<float>()) : nullptr;
-  p.shift_stride = shift && shift->size(0) > 1 ? shift->stride(0) : 0;
-  p.pixels = pixels;
-  p.channels = out.size(1);
-  p.head_channels = head.size(1);
-  p.group_size = p.channels / groups;
-  p.slab_groups = slab_groups;
-  p.slabs = groups / slab_groups;
-  p.chunks = chunks;
-  p.chunk_pixels = ceil_div(pixels, chunks);
-  p.columns = slab_groups * p.group_size / (wide ? kWide : 1);
-  p.rows = kThreads / p.columns;
-  p.share = 1. / (pixels * p.group_size);
-  p.eps = eps;
-  p.silu = silu;
-  wide ? run<kWide>(p, out.size(0)) : run<1>(p, out.size(0));
-}
-
-OPBUILD_EXPORT(max_cluster);
-OPBUILD_EXPORT(group_norm);
+}  // namespace spatial::group_norm
