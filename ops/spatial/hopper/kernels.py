@@ -1,4 +1,4 @@
-"""Launches the GEMM kernel for linear layers and convolutions."""
+"""Fits linear layers and convolutions to the GEMM kernel."""
 
 from __future__ import annotations
 
@@ -9,49 +9,55 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.ops.gpu import gpu_of
 from opbuild.ops.library import Call
-from opbuild.ops.spatial.hopper.plan import BAND, DEPTH, MANY_LAYERS, Problem, plan
-from opbuild.ops.spatial.layout import ACTIVATIONS, Shortcut, convolved_size, image, new_image, rows
-from opbuild.ops.spatial.native import Libraries
+from opbuild.ops.spatial.hopper.gemm import Gemm, Sizes, steps_of
+from opbuild.ops.spatial.hopper.maps import PACK
+from opbuild.ops.spatial.hopper.plan import BAND, DEPTH, MANY_LAYERS
+from opbuild.ops.spatial.hopper.reshape import Reshapes
+from opbuild.ops.spatial.layout import convolved_size, image, new_image, rows
 
-_PACK = 8  # Elements in 16 bytes, which TMA wants between pixels.
 _MAX_PIXELS = 2**28  # The kernel counts pixels in 32 bits, four to one when it upsamples.
 _FEW_OUTPUTS = 8  # Up to here, a 3x3 convolution is bound by reading its input nine times.
 _LARGE_PIXELS = 2**16
 _FOLD_FROM_PIXELS = 512  # On fewer, folding the weights costs more than it saves.
 
 
-def _steps(channels: int) -> int:
-    return -(-channels // DEPTH)
+def _takes(x: Tensor, weights: Sequence[Tensor], multiple: int = BAND) -> bool:
+    depth = x.shape[-1]
+    return (
+        depth % PACK == 0
+        and 0 < x.numel() < depth * _MAX_PIXELS
+        and all((size := weight.shape[0]) and size % multiple == 0 for weight in weights)
+    )
 
 
 class HopperGemms:
     """For fp16 and bf16. Each method returns `NotImplemented` where torch's libraries do better."""
 
-    def __init__(self, build: Callable[..., Any], doubled: Callable[[Tensor], Tensor]) -> None:
-        self.libraries = Libraries(build)
+    def __init__(
+        self,
+        build_gemm: Callable[..., Any],
+        build_reshapes: Callable[..., Any],
+        doubled: Callable[[Tensor], Tensor],
+    ) -> None:
+        self.reshapes = Reshapes(build_reshapes)
+        self.gemm = Gemm(build_gemm, self.reshapes)
         self._doubled = doubled
 
     def build_jobs(self, dtype: torch.dtype) -> list[Callable[[], object]]:
-        return self.libraries.jobs(dtype)
-
-    def _takes(self, x: Tensor, weights: Sequence[Tensor], multiple: int = BAND) -> bool:
-        depth = x.shape[-1]
-        return (
-            depth % _PACK == 0
-            and 0 < x.numel() < depth * _MAX_PIXELS
-            and all((size := weight.shape[0]) and size % multiple == 0 for weight in weights)
-        )
+        # The largest tiles take longest to compile, so they start first.
+        builds = sorted(self.gemm.builds.items(), key=lambda item: -item[0][0].sums)
+        libraries = *(each for _, each in builds), self.reshapes.libraries
+        return [job for each in libraries for job in each.jobs(dtype)]
 
     def linear(self, call: Call) -> Any:
         x, weights, activation = call.x, [call.weight], call.activation
-        if not self._takes(x, weights, 2 * BAND if activation == "geglu" else BAND):
+        if not _takes(x, weights, 2 * BAND if activation == "geglu" else BAND):
             return NotImplemented
-        return self._multiply(x, weights, [call.bias], activation, rows(call.residual))
+        return self._multiply(rows(x), weights, [call.bias], activation, rows(call.residual))
 
     def linears(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> Any:
-        if not weights or not self._takes(x, weights):
+        if not weights or not _takes(x, weights):
             return NotImplemented
         x, outs = rows(x), list[Tensor]()
         size = math.ceil(len(weights) / math.ceil(len(weights) / MANY_LAYERS))
@@ -69,23 +75,20 @@ class HopperGemms:
         activation: str | None,
         residual: Tensor | None,
     ) -> Tensor:
-        sizes, depth = [weight.shape[0] for weight in weights], x.shape[-1]
-        outputs = sum(sizes) // (2 if activation == "geglu" else 1)
-        count, boundary = x.numel() // depth, math.gcd(*sizes[:-1])
-        shape = 1, 1, count, outputs, _steps(depth)
-        problem = Problem(*shape, 1, activation, False, len(sizes), boundary, residual is not None)
-        line = rows(x).as_strided((1, depth, 1, count), (0, 1, 0, depth))
-        out = x.new_empty(*x.shape[:-1], outputs)
+        *leading, depth = x.shape
+        count, halves = x.numel() // depth, 2 if activation == "geglu" else 1
+        outputs = tuple([weight.shape[0] // halves for weight in weights])
+        sizes = Sizes((1, depth, 1, count), (1, count), outputs, activation, residual is not None)
         layers = list(map(rows, weights)), list(map(rows, biases))
-        self._launch(problem, line, layers, residual, None, out, 1, 0)
-        return out
+        return self.gemm.run(sizes, [x], *layers, residual, x.new_empty(*leading, sum(outputs)))
 
     def conv2d(self, call: Call) -> Any:
         x, weight, shortcut, stride = call.x, call.weight, call.shortcut, call.stride
         images, channels, height, width = x.shape
         outputs, _, taps, taps_across = weight.shape
         sources = [] if shortcut is None else [shortcut.x, shortcut.skip]
-        shortcut_channels = [source.shape[1] for source in sources if source is not None]
+        sources = [source for source in sources if source is not None]
+        shortcut_channels = tuple([source.shape[1] for source in sources])
         size = convolved_size(call)
         pixels = images * max(height * width, size[0] * size[1])
         if (
@@ -94,7 +97,7 @@ class HopperGemms:
             # Large images of few channels, as a ControlNet's hint, would be mostly padding.
             or (taps > 1 and channels <= DEPTH // 2 and outputs < 128 and pixels >= _LARGE_PIXELS)
             or pixels >= _MAX_PIXELS
-            or any(count % _PACK for count in shortcut_channels)
+            or any(count % PACK for count in shortcut_channels)
             or (outputs % BAND and (call.residual is not None or shortcut is not None))
         ):
             return NotImplemented
@@ -102,75 +105,39 @@ class HopperGemms:
         if window == (3, 1, (1, 1), False) and outputs <= _FEW_OUTPUTS:
             return self._convolve_by_taps(call)
         if window == (1, 1, (0, 0), False) and max(channels, outputs) < BAND:
-            out = new_image(x, images, outputs, height, width)
-            self.libraries[x.dtype].mix(x, rows(weight), rows(call.bias), out)
-            return out
+            return self.reshapes.mix(x, rows(weight), rows(call.bias))
         # TMA is slow on rows under 128 bytes, and cannot read ragged ones.
-        deep = _steps(channels) * DEPTH if channels < DEPTH or channels % _PACK else channels
+        deep = steps_of(channels) * DEPTH if channels < DEPTH or channels % PACK else channels
         wide = outputs + -outputs % BAND
         if (deep, wide) != (channels, outputs):
-            x, weight = self._refit(x, images, deep), self._refit(weight, wide, deep)
-            if (bias := call.bias) is not None:
-                bias = self._refit(bias[None, :, None, None], 1, wide).view(-1)
-            out = self.conv2d(call._replace(x=x, weight=weight, bias=bias))
-            return self._refit(out, images, outputs)
+            return self._convolve_padded(call, deep, wide)
 
         out, weight = new_image(x, images, outputs, *size), image(weight)
         worth_folding = shortcut is None and images * height * width >= _FOLD_FROM_PIXELS
         fold = window == (3, 1, (1, 1), True) and worth_folding
         if fold:
-            folded = x.new_empty(4 * outputs, 2, 2, channels)
-            self.libraries[x.dtype].fold_taps(weight, folded)
-            weight, taps, size = folded, 2, (height, width)
+            weight, taps, size = self.reshapes.fold_taps(weight), 2, (height, width)
         elif call.upsample:
             x = self._doubled(x)
-        steps = taps * taps * _steps(channels) + sum(map(_steps, shortcut_channels))
-        residual, layers = image(call.residual), ([weight], [rows(call.bias)])
-        problem = Problem(
-            images, *size, outputs, steps, stride, upsampled=fold, residual=residual is not None
-        )
-        self._launch(problem, image(x), layers, residual, shortcut, out, taps, call.padding[0])
-        return out
+        residual, weights, shortcut_bias = image(call.residual), [weight], None
+        if shortcut is not None:
+            weights, shortcut_bias = [weight, image(shortcut.weight)], rows(shortcut.bias)
+        options = taps, stride, call.padding[0], fold, shortcut_channels
+        sizes = Sizes(x.shape, size, (outputs,), None, residual is not None, *options)
+        inputs, biases = [image(x), *map(image, sources)], [rows(call.bias)]
+        return self.gemm.run(sizes, inputs, weights, biases, residual, out, shortcut_bias)
+
+    def _convolve_padded(self, call: Call, channels: int, outputs: int) -> Any:
+        refit, images = self.reshapes.refit, call.x.shape[0]
+        x, weight = refit(call.x, images, channels), refit(call.weight, outputs, channels)
+        if (bias := call.bias) is not None:
+            bias = refit(bias[None, :, None, None], 1, outputs).view(-1)
+        out = self.conv2d(call._replace(x=x, weight=weight, bias=bias))
+        return refit(out, images, call.weight.shape[0])
 
     def _convolve_by_taps(self, call: Call) -> Tensor:
-        x, (outputs, channels, _, _) = call.x, call.weight.shape
+        outputs, channels, _, _ = call.weight.shape
         each_tap = call.weight.permute(0, 2, 3, 1).reshape(9 * outputs, channels, 1, 1)
-        each_tap = self._refit(each_tap, 9 * outputs + -9 * outputs % BAND, channels)
+        each_tap = self.reshapes.refit(each_tap, 9 * outputs + -9 * outputs % BAND, channels)
         taps = self.conv2d(call._replace(weight=each_tap, bias=None, padding=(0, 0)))
-        out = new_image(x, x.shape[0], outputs, x.shape[2], x.shape[3])
-        self.libraries[x.dtype].add_taps(taps, rows(call.bias), out)
-        return out
-
-    def _launch(
-        self,
-        problem: Problem,
-        x: Tensor,
-        layers: tuple[list[Tensor], Sequence[Tensor | None]],
-        residual: Tensor | None,
-        shortcut: Shortcut | None,
-        out: Tensor,
-        taps: int,
-        padding: int,
-    ) -> None:
-        processors = gpu_of(x.device).multiprocessors
-        chosen = plan(problem, processors)
-        second: tuple[Tensor | None, ...] = (None,) * 4
-        if shortcut is not None:
-            head, weight, bias, tail = shortcut
-            second = image(head), image(tail), image(weight), rows(bias)
-        sums = None
-        if chosen.splits > 1:
-            sums = x.new_empty(chosen.splits, out.numel(), dtype=torch.float32)
-        tensors = x, *layers, residual, *second, out, sums
-        sizes = problem.height, problem.width, problem.outputs
-        window = taps, problem.stride, padding, problem.upsampled
-        activation = ACTIVATIONS.index(problem.activation)
-        self.libraries[x.dtype].gemm(*tensors, *sizes, *window, activation, *chosen, processors)
-
-    def _refit(self, x: Tensor, images: int, channels: int) -> Tensor:
-        """`x` cut, or filled with zeros, along its first two dimensions."""
-        if x.shape[:2] == (images, channels):
-            return x
-        out = new_image(x, images, channels, x.shape[2], x.shape[3])
-        self.libraries[x.dtype].refit(x, out)
-        return out
+        return self.reshapes.add_taps(taps, rows(call.bias), outputs)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
-FEW_LAYERS, MANY_LAYERS = 3, 24  # As in problem.cuh.
+FEW_LAYERS, MANY_LAYERS = 3, 24  # The second fills the 4 KB of kernel arguments.
 DEPTH = 64
 BAND = 32
 
@@ -24,7 +24,6 @@ class Tile(NamedTuple):
         return self.pixels * self.outputs // (128 if self.turns else 256)
 
 
-# In the order of run_tile in gemm.cu.
 TILES = (
     Tile(128, 32),
     Tile(128, 160),
@@ -38,6 +37,8 @@ TILES = (
     Tile(64, 32, True),
     Tile(64, 160, True),
 )
+# Each build's tile and its most layers. Large arguments slow a launch, so few builds take many.
+BUILDS = (*((tile, FEW_LAYERS) for tile in TILES), *((tile, MANY_LAYERS) for tile in TILES[:2]))
 
 
 class Problem(NamedTuple):
@@ -56,9 +57,13 @@ class Problem(NamedTuple):
     """What the start of every layer is a multiple of."""
     residual: bool = False
 
+    @property
+    def layer_slots(self) -> int:
+        return FEW_LAYERS if self.layers <= FEW_LAYERS else MANY_LAYERS
+
 
 class Plan(NamedTuple):
-    tile: int
+    tile: Tile
     box_images: int
     box_height: int
     box_width: int
@@ -80,9 +85,8 @@ def _best_box(images: int, height: int, width: int, pixels: int, stride: int) ->
     return count, *box
 
 
-def _serves(index: int, problem: Problem) -> bool:
-    tile = TILES[index]
-    if problem.boundary % tile.outputs or (problem.layers > FEW_LAYERS and index > 1):
+def _serves(tile: Tile, problem: Problem) -> bool:
+    if problem.boundary % tile.outputs or (tile, problem.layer_slots) not in BUILDS:
         return False
     if problem.activation == "geglu":
         return tile.outputs % (2 * BAND) == 0
@@ -94,8 +98,8 @@ def candidates(problem: Problem, processors: int) -> Iterator[tuple[float, Plan]
     pixels = problem.images * problem.height * problem.width
     weight_rows = problem.outputs * (2 if problem.activation == "geglu" else 1)
     splittable = problem.activation is None and not problem.upsampled
-    for index, tile in enumerate(TILES):
-        if not _serves(index, problem):
+    for tile in TILES:
+        if not _serves(tile, problem):
             continue
         boxes, deep, down, across = _best_box(*problem[:3], tile.pixels, problem.stride)
         tiles = boxes * ceil(weight_rows / tile.outputs) * (4 if problem.upsampled else 1)
@@ -104,7 +108,7 @@ def candidates(problem: Problem, processors: int) -> Iterator[tuple[float, Plan]
         thinner = (2, 3) if splittable and tiles < 3 * processors and problem.steps >= 40 else ()
         for splits in sorted({1, max(1, most // 2), max(1, most), *thinner}):
             time = _microseconds(problem, tile, deep * down * across, tiles, splits, processors)
-            yield time, Plan(index, deep, down, across, splits, pixels < weight_rows)
+            yield time, Plan(tile, deep, down, across, splits, pixels < weight_rows)
 
 
 def _microseconds(
@@ -128,6 +132,5 @@ def _microseconds(
     return time
 
 
-@lru_cache(4096)
 def plan(problem: Problem, processors: int) -> Plan:
     return min(candidates(problem, processors))[1]

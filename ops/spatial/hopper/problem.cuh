@@ -1,4 +1,4 @@
-// What the host tells the GEMM kernel, and the tilings that it is built for.
+// What the host tells the GEMM kernel, and the tiling that it is built for.
 #pragma once
 
 #include <cuda.h>
@@ -9,7 +9,7 @@
 namespace spatial {
 
 constexpr int kGemmThreads = 384;
-constexpr int kFewLayers = 3, kManyLayers = 24;  // The second fills the 4 KB of kernel arguments.
+constexpr int kLayers = LAYERS;
 
 struct Geometry {
   int images, height, width;  // Of the grid of pixels that tiles cover.
@@ -26,7 +26,6 @@ struct Geometry {
 };
 
 // Several weights side by side are several layers on one input. A shortcut's are the second.
-template <int kLayers>
 struct Gemm {
   CUtensorMap x, shortcut[2], weights[kLayers];
   Geometry g;
@@ -37,20 +36,12 @@ struct Gemm {
   const Element* biases[kLayers];
 };
 
-template <int M, int N, bool Turns = false>
-struct Tile : Stages<M, N> {
-  static constexpr bool kTurns = Turns;
-  static constexpr int kSlices = M / (Turns ? 64 : 128);  // Of 64 pixels, for one warpgroup.
-  static constexpr bool kManyRegisters = kSlices * N > 160;
-  static constexpr bool kCanActivate = kSlices * N <= 128;  // The others are spared its code.
-  static constexpr bool kCanGate = N % (2 * kBand) == 0;
+struct Tile : Stages<TILE_M, TILE_N> {
+  static constexpr bool kTurns = TURNS;
+  static constexpr int kSlices = kM / (kTurns ? 64 : 128);  // Of 64 pixels, for one warpgroup.
+  static constexpr bool kManyRegisters = kSlices * kN > 160;
+  static constexpr bool kCanActivate = kSlices * kN <= 128;  // The others are spared its code.
+  static constexpr bool kCanGate = kN % (2 * kBand) == 0;
 };
-
-template <int kLayers>
-using GemmKernel = void (*)(Gemm<kLayers>);
-
-// Instantiated in tiles_*.cu, which are several so that they compile in parallel.
-template <class T, int kLayers = kFewLayers>
-GemmKernel<kLayers> kernel_for();
 
 }  // namespace spatial
