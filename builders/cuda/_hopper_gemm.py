@@ -59,9 +59,9 @@ class GroupedGemmBuilder(_HopperBuilder):
     NAME = "grouped_gemm"
 
     def sources(self) -> list[Path]:
-        return [op_source("spatial/hopper/grouped/kernel.cu")]
+        return [op_source("transformer/hopper/grouped.cu")]
 
     def tilings(self) -> list[dict[str, int]]:
-        from opbuild.ops.spatial.hopper.grouped.plan import WIDTHS
+        from opbuild.ops.transformer.hopper.plan import WIDTHS
 
         return [{"TILE_N": width} for width in WIDTHS]

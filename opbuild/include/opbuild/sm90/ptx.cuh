@@ -73,6 +73,11 @@ OPBUILD_DEVICE void mbarrier_arrive_warp(uint32_t barrier) {
       : "memory");
 }
 
+// One arrival for this thread, on a barrier anywhere in the cluster.
+OPBUILD_DEVICE void mbarrier_arrive_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 OPBUILD_DEVICE void mbarrier_arrive_remote(uint32_t barrier) {
   asm volatile(
       "{ .reg .pred p; elect.sync _|p, 0xffffffff;\n"

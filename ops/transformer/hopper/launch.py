@@ -1,0 +1,142 @@
+"""Turns the sizes of a group of layers into launches of grouped.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import ceil
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opbuild.cuda.launch import LATE, TensorMap
+from opbuild.ops.gpu import gpu_of
+from opbuild.ops.spatial.hopper.gemm import filled, steps_of
+from opbuild.ops.spatial.hopper.maps import stage_map, weight_map
+from opbuild.ops.transformer.hopper.plan import CLUSTER, ROWS, Extent, plan, tiling
+from opbuild.ops.transformer.layers import Linear
+
+STREAMS, LAYERS = 3, 9  # As in work.cuh.
+_PLAIN, _TANH_GELU, _GATED, _HEADS = range(4)
+
+# An input, its tail or None, and the layers that read them.
+Stream = tuple[Tensor, "Tensor | None", list[Linear]]
+
+
+class Launches(NamedTuple):
+    multiply: Any
+    add_splits: Any
+    partial_sums: int
+    """The floats of scratch memory between the two, or 0 where there is no second."""
+
+
+def head_size(layer: Linear) -> int | None:
+    if layer.norm is not None:
+        return layer.norm.shape[0]
+    return None if layer.rotary is None else 2 * layer.rotary.shape[1]
+
+
+def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launches:
+    """The launches take the inputs, the weights, each layer's four operands, and the scratch."""
+    x, _, (first, *_) = streams[0]
+    assert first.weight is not None
+    dtype, device, depth = x.dtype, x.device, first.weight.shape[1]
+    extents = [
+        Extent(x.shape[0], x.shape[1], tuple(layer.width for layer in layers))
+        for x, _, layers in streams
+    ]
+    processors, steps = gpu_of(device).multiprocessors, steps_of(depth)
+    chosen = plan(extents, steps, processors)
+    width, end = chosen.width, 0
+    inputs, weights, described_streams, described = [], [], [], list[dict[str, object]]()
+    for (x, tail, layers), extent in zip(streams, extents, strict=True):
+        tiles, first_layer, column = tiling(extent, width), len(described), 0
+        for layer in layers:
+            weights.append(weight_map(dtype, layer.width, depth, width // CLUSTER))
+            described.append(_describe(layer, column))
+            column += ceil(layer.width / width)
+        end += tiles.pairs_of_tiles
+        inputs.append([_input_map(x), None if tail is None else _input_map(tail)])
+        described_streams.append(
+            {
+                "first_layer": first_layer,
+                "last_layer": len(described) - 1,
+                "head_steps": steps_of(x.shape[2]),
+                "batch_rows": tiles.batch_rows,
+                "pairs": tiles.rows // 2,
+                "columns": tiles.columns,
+                "group": tiles.group,
+                "end": end,
+            }
+        )
+    argument = {
+        "inputs": filled(inputs, STREAMS, [None, None]),
+        "weights": filled(weights, LAYERS),
+        "streams": filled(described_streams, STREAMS),
+        "layers": filled(described, LAYERS),
+        "partial_sums": LATE,
+        "steps": steps,
+        "whole": chosen.whole,
+        "cut": chosen.cut,
+        "splits": chosen.splits,
+        "split_steps": chosen.split_steps,
+    }
+    module = libraries[width][dtype]
+    constants, split_jobs = module.constants, chosen.cut * chosen.splits
+    multiply = module.grouped_kernel.configure(
+        CLUSTER * min(processors // CLUSTER, chosen.whole + split_jobs),
+        constants["kThreads"],
+        shared=constants["kSharedBytes"],
+        cluster=CLUSTER,
+        dependent=True,
+    )
+    add_splits = module.sum_kernel.configure(
+        chosen.cut * constants["kSumBlocks"], constants["kSumBlock"], dependent=True
+    )
+    return Launches(
+        multiply.bind(device, argument),
+        add_splits.bind(device, argument) if split_jobs else None,
+        split_jobs * CLUSTER * ROWS * width,
+    )
+
+
+def _input_map(x: Tensor) -> TensorMap:
+    batch, length, depth = x.shape
+    # The stride of a dimension of one may be anything, which the driver would refuse.
+    token = x.stride(1) if length > 1 else depth
+    entry = x.stride(0) if batch > 1 else token
+    return stage_map(x.dtype, (depth, length, batch, 1), (token, entry, entry), (ROWS, 1, 1))
+
+
+def _operand(tensor: Tensor | None, dimensions: Sequence[int | None] = (0, 1)) -> tuple[Any, ...]:
+    """`dimensions` are the tensor's own for the batch and the token, where it has them."""
+    if tensor is None:
+        return LATE, 0, 0
+    strides = (0 if d is None or tensor.shape[d] == 1 else tensor.stride(d) for d in dimensions)
+    return LATE, *(stride * tensor.element_size() for stride in strides)
+
+
+def _describe(layer: Linear, first_column: int) -> dict[str, object]:
+    head, gate = head_size(layer), layer.gate
+    if head is None:
+        gated = gate is not None or layer.residual is not None
+        epilogue = _TANH_GELU if layer.gelu else _GATED if gated else _PLAIN
+        term, factor = _operand(layer.residual), _operand(gate)
+        factor_bytes = 0 if gate is None else gate.element_size()
+    else:
+        epilogue = _HEADS
+        term, factor = _operand(layer.norm, (None, None)), _operand(layer.rotary, (None, 0))
+        factor_bytes = 0 if layer.rotary is None else torch.float32.itemsize
+    return {
+        "bias": LATE,
+        "out": _operand(layer.out),
+        "term": term,
+        "factor": factor,
+        "length": layer.x.shape[1],
+        "width": layer.width,
+        "first_column": first_column,
+        "epilogue": epilogue,
+        "factor_bytes": factor_bytes,
+        "column_mask": -1 if head is None else head - 1,
+        "eps": layer.eps,
+    }
