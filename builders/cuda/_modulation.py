@@ -1,4 +1,4 @@
-"""The kernel for a step's modulation layers, which the transformer op builds as one of its parts."""
+"""The kernel for a step's modulation layers, which is a part of the transformer op."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from opbuild.authoring.builder import OpBuilder
 from opbuild.authoring.nvrtc_builder import NVRTCOpBuilder
-from opbuild.builders.cuda._hopper_gemm import HopperGemmBuilder
+from opbuild.builders.cuda._hopper_gemm import HopperGemmBuilder, ReshapeBuilder
 from opbuild.jit import targets
 from opbuild.ops import op_source
 
@@ -36,10 +36,11 @@ class SpatialInferenceBuilder(NVRTCOpBuilder):
 
     def parts(self) -> list[OpBuilder]:
         for_hopper = any(targets.split_arch(arch)[0] == (9, 0) for arch in self.cuda_archs())
-        return [HopperGemmBuilder()] if for_hopper else []
+        return [HopperGemmBuilder(), ReshapeBuilder()] if for_hopper else []
 
     def bind(self) -> SpatialInference:
         from opbuild.ops.spatial import SpatialInference
         from opbuild.ops.spatial.cuda.kernels import CudaKernels
 
-        return SpatialInference("cuda", CudaKernels(self.kernels, HopperGemmBuilder().kernels))
+        gemms = HopperGemmBuilder().kernels, ReshapeBuilder().kernels
+        return SpatialInference("cuda", CudaKernels(self.kernels, *gemms))

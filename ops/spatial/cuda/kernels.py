@@ -20,9 +20,14 @@ from opbuild.ops.spatial.native import NativeKernels
 class CudaKernels(NativeKernels):
     """On Hopper, in fp16 and bf16, GEMMs go to the wgmma kernel where it can serve them."""
 
-    def __init__(self, build: Callable[..., Any], build_gemms: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        build: Callable[..., Any],
+        build_gemm: Callable[..., Any],
+        build_reshapes: Callable[..., Any],
+    ) -> None:
         super().__init__(partial(Launchers, build))
-        self.gemms = HopperGemms(build_gemms, self._doubled)
+        self.gemms = HopperGemms(build_gemm, build_reshapes, self._doubled)
 
     def has_epilogues(self, dtype: torch.dtype, device: torch.device) -> bool:
         return dtype != torch.float32 and gpu_of(device).is_hopper

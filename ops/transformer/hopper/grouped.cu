@@ -12,6 +12,9 @@
 
 namespace grouped {
 
+#ifndef NO_MULTICAST
+#define NO_MULTICAST 0
+#endif
 constexpr int kCluster = 2, kWarps = 8;
 constexpr int kGroupedThreads = 384, kSumThreads = 128;
 constexpr int kEarlySteps = 4;  // Of weights, fetched to L2 before the inputs are ready.

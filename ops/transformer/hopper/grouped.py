@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opbuild.ops.gpu import HOPPER, gpu_of
+from opbuild.ops.gpu import gpu_of
 from opbuild.ops.spatial.hopper.plan import BAND, DEPTH
 from opbuild.ops.spatial.native import Libraries
 from opbuild.ops.transformer.hopper.launch import LAYERS, STREAMS, Launches, Stream, bind, head_size
@@ -22,7 +22,7 @@ _MAX_BOUND = 1024
 
 
 def _applies(dtype: torch.dtype, device: torch.device) -> bool:
-    return dtype != torch.float32 and gpu_of(device).capability == HOPPER
+    return dtype != torch.float32 and gpu_of(device).is_hopper
 
 
 class GroupedGemms:
@@ -68,7 +68,9 @@ class GroupedGemms:
             for layer in layers:
                 weight, bias, out = layer.weight, layer.bias, layer.out
                 by_head = layer.norm is not None or layer.rotary is not None
-                term, factor = (layer.norm, layer.rotary) if by_head else (layer.residual, layer.gate)
+                term, factor = (
+                    (layer.norm, layer.rotary) if by_head else (layer.residual, layer.gate)
+                )
                 key += weight.shape, out.stride(), layer.gelu, layer.eps
                 key.append(term is not None and (term.shape, term.stride()))
                 key.append(factor is not None and (factor.shape, factor.stride(), factor.dtype))

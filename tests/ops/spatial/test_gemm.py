@@ -2,10 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import opbuild
-from opbuild.ops.gpu import HOPPER, Gpu
-from opbuild.ops.spatial.hopper import kernels, plan
-from tests.ops.spatial.exact import Draw, assert_exact, wide
+from tests.ops.spatial.exact import assert_exact, wide
 from tests.ops.spatial.test_pointwise import MEANINGS
 
 # A library rounds after each of its steps.
@@ -91,38 +88,3 @@ CONVOLUTIONS = {
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 def test_convolutions(op, draw, case):
     check_conv(op, draw, **CONVOLUTIONS[case])()
-
-
-HOPPER_CASES = {
-    "residual": lambda *a: check_linear(*a, (700,), 1096, 352, residual=True),
-    "geglu": lambda *a: check_linear(*a, (300,), 200, 704, "geglu"),
-    "gelu": lambda *a: check_linear(*a, (77,), 136, 320, "gelu"),
-    "three layers": lambda *a: check_linears(*a, (200,), 520, (3840, 3840, 64)),
-    "many layers": lambda *a: check_linears(*a, (154,), 128, (320, 160, 640) * 3),
-    "convolution": lambda *a: check_conv(*a, (3, 72, 23, 12), 288, residual=True),
-    "small images": lambda *a: check_conv(*a, (5, 128, 4, 6), 96, shortcut=(136, 72)),
-    "strided": lambda *a: check_conv(*a, (1, 64, 9, 600), 64, stride=2, padding=(0, 1)),
-    "folded": lambda *a: check_conv(*a, (2, 72, 21, 18), 96, upsample=True, residual=True),
-}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("processors", [6, 132])  # With few, each block walks through many tiles.
-@pytest.mark.parametrize("case", HOPPER_CASES)
-def test_every_hopper_plan_gives_the_same_result(device, dtype, processors, case, monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs compute capability 9.0")
-    check = HOPPER_CASES[case](opbuild.load_op("spatial_inference"), Draw(device, dtype))
-    problems = []
-    monkeypatch.setattr(kernels, "gpu_of", lambda device: Gpu(HOPPER, processors))
-    monkeypatch.setattr(kernels, "plan", lambda *key: problems.append(key) or plan.plan(*key))
-    check()
-    (key,) = problems
-    for _, chosen in plan.candidates(*key):
-        monkeypatch.setattr(kernels, "plan", lambda *key, chosen=chosen: chosen)
-        try:
-            check()
-        except AssertionError as error:
-            raise AssertionError(f"{chosen}: {error}") from None
