@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,8 @@ class Block:
     """For an attention block, so that its kernels are built with the rest."""
     masks_keys: bool = False
     """Its attention usually has a padding mask, whose kernels are built as well."""
+    build_jobs: Callable[..., Iterable[Callable[[], object]]] | None = None
+    """Takes the module, a dtype and a device, and gives the builds that depend on its layers."""
     layers: Mapping[str, Block] = field(default_factory=dict)
     """Classes that are fused only as its children."""
     makes_images: bool = False

@@ -167,6 +167,7 @@ class FusedForward:
 
     head_size: int | None = None
     masks_keys = False
+    build_jobs: Callable[..., Any] | None = None
     aside: Callable[[Any], str | None] = staticmethod(lambda module: None)
     _why_removed: str | None = None
 

@@ -113,6 +113,7 @@ def fuse(model: nn.Module) -> Fusion:
         forward = FusedForward(module, fused, class_path(type(module)), strangers or is_last)
         forward.head_size = block.head_size(module) if block.head_size else None
         forward.masks_keys, forward.aside = block.masks_keys, block.aside
+        forward.build_jobs = block.build_jobs
         forward.install()
         fusion._forwards.append(forward)
         replaced[site.path] = block.kind

@@ -78,6 +78,19 @@ def loaded_spatial_op(x: Tensor) -> SpatialInference | None:
     return _working.get((SPATIAL, _accelerator(x.device), x.device)) if are_plain(x) else None
 
 
+def attention_op(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Attention | None:
+    """The op that can take these tensors, or None if torch's attention must."""
+    fits = (
+        are_plain(q, k, v)
+        and q.size(-1) <= _MAX_HEAD_SIZE
+        and (mask is None or mask.dtype == torch.bool or are_plain(q, mask))
+        # Some libraries install their attention by replacing this function.
+        and F.scaled_dot_product_attention is _torch.stock_sdpa
+    )
+    accelerator = _accelerator(q.device) if fits else None
+    return None if accelerator is None else _attention(accelerator, q.device)
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -89,19 +102,10 @@ def attend(
 ) -> Tensor:
     """Attention on `[batch, length, heads * head size]`."""
     q, k, v = (t.view(*t.shape[:2], heads, t.size(2) // heads).transpose(1, 2) for t in (q, k, v))
-    fits = (
-        are_plain(q, k, v)
-        and q.size(-1) <= _MAX_HEAD_SIZE
-        and (mask is None or mask.dtype == torch.bool or are_plain(q, mask))
-        # Some libraries install their attention by replacing this function.
-        and F.scaled_dot_product_attention is _torch.stock_sdpa
-    )
-    accelerator = _accelerator(q.device) if fits else None
-    op = None if accelerator is None else _attention(accelerator, q.device)
-    if op is None:
-        out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale)
-    else:
+    if op := attention_op(q, k, v, mask):
         out = op.attention(q, k, v, mask, causal, scale)
+    else:
+        out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale)
     return out.transpose(1, 2).flatten(2)
 
 
@@ -116,6 +120,10 @@ def build_in_parallel(model: Any, x: object, names: Collection[str] = (SPATIAL,)
 
     def jobs() -> Iterator[Callable[[], object]]:
         yield from (partial(_build, name, x.device, x.dtype) for name in names)
+        for each in model.modules():
+            if more := getattr(own_forward(each), "build_jobs", None):
+                with suppress(OpBuildError):  # The call that needs the op reports this.
+                    yield from more(each, x.dtype, x.device)
         if op := _attention(accelerator, x.device):
             for size in filter(None, sizes):
                 yield from op.build_jobs(size, x.dtype, x.device)
