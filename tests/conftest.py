@@ -43,6 +43,11 @@ def nvcc():
     return tools.nvcc()
 
 
+@pytest.fixture(scope="session")
+def nvrtc():
+    return tools.nvrtc()
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)

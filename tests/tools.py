@@ -7,6 +7,7 @@ import pytest
 
 from opbuild.errors import ToolchainError
 from opbuild.jit.native.toolchain import find_toolkit
+from opbuild.jit.nvrtc.installs import find_nvrtc
 
 
 def require(found, remedy):
@@ -25,3 +26,10 @@ def nvcc():
         return find_toolkit().nvcc
     except ToolchainError as error:
         return require(None, f"nvcc: {error}")
+
+
+def nvrtc():
+    try:
+        return find_nvrtc()
+    except ToolchainError as error:
+        return require(None, f"NVRTC: {error}")

@@ -21,6 +21,7 @@ def compile_commands(
     """Add the sources of ops to compile_commands.json, for clangd. It compiles nothing."""
     from opbuild.jit import targets
     from opbuild.jit.native import NativeCompiler, compile_database
+    from opbuild.jit.nvrtc.compiler import NvrtcCompiler
     from opbuild.jit.shipping import bundle
     from opbuild.plugin import selection
 
@@ -32,7 +33,9 @@ def compile_commands(
     with selection.selected(owner), bundle.targeting(None if has_target else "8.0"):
         kinds = [kind for typed in ops for kind in arguments.builders_for(typed, owner)]
         units = bundle.units_of(map(arguments.instance_of, kinds))
-    specs = [unit.spec for unit in units if isinstance(unit.compiler, NativeCompiler)]
+    specs = [
+        unit.spec for unit in units if isinstance(unit.compiler, NativeCompiler | NvrtcCompiler)
+    ]
     if not specs:
         raise InputError(
             f"{', '.join(ops)}: no C++ or CUDA source for {owner.name}. Name another op."

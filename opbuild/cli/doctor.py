@@ -24,6 +24,12 @@ if TYPE_CHECKING:
     from opbuild.cli.status import OpStatus
     from opbuild.plugin.accelerator import Accelerator
 
+_NVRTC_IS_ENOUGH = "With the driver, that is all that the built-in ops need for inference on a GPU."
+_HOST_TOOLS_ARE_FOR = (
+    "Building CPU ops, sharded training or your own C++",
+    "Building your own CUDA sources with host code",
+)
+
 
 @dataclass(frozen=True)
 class _Accelerator:
@@ -128,17 +134,25 @@ def _versions() -> dict[str, str | None]:
 
 
 def _toolchain(accelerator: Accelerator | None) -> tuple[list[str], str]:
-    """The tools that were found, and what is missing of those that the accelerator needs."""
+    """The tools that were found, and what is missing of those that the accelerator can use."""
     from opbuild.jit.native.toolchain import find_toolchain
+    from opbuild.jit.nvrtc.installs import find_nvrtc
 
     lines: list[str] = []
-    needs_nvcc = accelerator is not None and accelerator.device_type == "cuda"
-    for cuda in (False, True):
+    errors: list[str] = []
+    on_cuda = accelerator is not None and accelerator.device_type == "cuda"
+    for cuda, who in enumerate(_HOST_TOOLS_ARE_FOR if on_cuda else ("Building", "Building")):
         try:
-            lines = find_toolchain(cuda, who="Building").explain()
+            lines = find_toolchain(bool(cuda), who=who).explain()
         except OpBuildError as error:
-            return lines, str(error) if needs_nvcc or not cuda else ""
-    return lines, ""
+            errors += [str(error)] * (on_cuda or not cuda)
+            break
+    try:
+        nvrtc = str(find_nvrtc("Building a CUDA kernel"))
+        lines += [nvrtc, *[_NVRTC_IS_ENOUGH] * on_cuda]
+    except OpBuildError as error:
+        errors[:0] = [str(error)] * on_cuda
+    return lines, "\n".join(errors)
 
 
 def _folder(role: str, path: Path, must_write: bool) -> _Folder:

@@ -55,7 +55,8 @@ def quick_check(parameters: Parameters, index: int) -> QuickCheck | None:
                 f"a{i}.is_contiguous()",
                 f"(p{i} := a{i}.data_ptr()) > {_LOWEST_ADDRESS}",
             ]
-            conditions.append(f"not p{i} % {alignment_of(kind['to'])}")
+            conditions += [f"not p{i} % {alignment_of(kind['to'])}", f"not a{i}.is_neg()"]
+            conditions += [f"not a{i}.is_conj()"] * (not dtypes)
             written += "" if kind["to"].get("const") else f"a{i}, "
             values.append(f"p{i}")
             formats.append("Q")

@@ -45,7 +45,8 @@ def op(
         strided: Give the kernels tensors as they come, and not contiguous copies.
         autocast: Under autocast, give the kernels one floating dtype, and return the body's.
         kernels: For a device type such as `cpu` or `cuda`: a path, a list of paths or a builder
-            class. The sources export a function with the op's name and arguments.
+            class, whose sources export a function with the op's name and arguments; or such a
+            function in Python, which launches kernels of NVRTC or Triton.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise InputError(

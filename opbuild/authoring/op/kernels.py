@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -17,7 +19,7 @@ from opbuild.errors import BuildError, InputError
 from opbuild.ops.signature import Signature
 from opbuild.plugin.selection import get_accelerator
 
-Sources = StrPath | Sequence[StrPath] | type[OpBuilder]
+Sources = StrPath | Sequence[StrPath] | type[OpBuilder] | Callable[..., Any]
 
 _BASES = {"cpu": TorchCPUOpBuilder, "cuda": CUDAOpBuilder}
 
@@ -38,6 +40,15 @@ class _FromPaths(OpBuilder):
         return self.FOLDER
 
 
+class _FromFunction(OpBuilder):
+    """For a kernel that is a Python function, which launches what other builders have built."""
+
+    LIBRARY: ClassVar[SimpleNamespace]
+
+    def bind(self) -> SimpleNamespace:
+        return self.LIBRARY
+
+
 def builder_for(
     name: str, reference: Callable[..., Any], device_type: str, given: Sources
 ) -> type[OpBuilder]:
@@ -49,20 +60,34 @@ def builder_for(
     if isinstance(given, type) and issubclass(given, OpBuilder):
         home = {"__module__": given.__module__}  # Its relative paths may start at that file.
         return given if given.NAME else type(title, (given,), {**members, **home})
+    if _is_launcher(given):
+        library = SimpleNamespace(**{name.partition("::")[2]: given})
+        return type(title, (_FromFunction,), {**members, "LIBRARY": library})
     if device_type not in _BASES:
         raise InputError(
             f"{name}: {device_type}={given!r} is not understood. The options are mutates_args, "
-            "strided and autocast; cpu and cuda take sources; another device takes a builder class."
+            "strided and autocast; cpu and cuda take sources; another device takes a builder class "
+            "or a function."
         )
     paths: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if not paths or not all(isinstance(path, str | os.PathLike) and path for path in paths):
         raise InputError(
-            f"{name}: {device_type} is {given!r}. Pass a path, a list of paths or a builder class."
+            f"{name}: {device_type} is {given!r}. Pass a path, a list of paths, a builder class, "
+            "or a function that takes the op's arguments and launches the kernel."
         )
     file = reference.__globals__.get("__file__")  # A notebook has none.
     folder = Path(file).absolute().parent if file else Path.cwd()
     places = {"PATHS": [os.fspath(path) for path in paths], "FOLDER": folder}
     return type(title, (_FromPaths, _BASES[device_type]), {**members, **places})
+
+
+def _is_launcher(given: object) -> bool:
+    """A bare CUDA kernel is callable too, and lacks a grid."""
+    return callable(given) and not isinstance(given, type) and not _is_cuda_kernel(given)
+
+
+def _is_cuda_kernel(given: object) -> bool:
+    return isinstance(given, getattr(sys.modules.get("opbuild.cuda.kernel"), "Kernel", ()))
 
 
 @dataclass(frozen=True)
@@ -91,7 +116,9 @@ class Kernels:
         if device.type not in self._chosen:
             found = get_accelerator(device).get_op_builder(self._name)
             # A scan also finds the op's own builders, perhaps those of an earlier definition.
-            is_own = found and (issubclass(found, _FromPaths) or found in self.builders.values())
+            is_own = found and (
+                issubclass(found, _FromPaths | _FromFunction) or found in self.builders.values()
+            )
             is_plugins = found and not is_own and self._name == found.NAME
             self._chosen[device.type] = found if is_plugins else self.builders.get(device.type)
         return self._chosen[device.type]
@@ -112,7 +139,12 @@ class Kernels:
         return self._loaded[device.type]
 
     def _disagreement(self, function: Callable[..., Any]) -> str | None:
-        """How a light function's parameters differ from the op's."""
+        """How a function's parameters differ from the op's, as far as it tells them."""
+        if _is_cuda_kernel(function):
+            return (
+                "is a bare __global__ function, which needs a grid. Give the decorator a Python "
+                "function that takes the op's arguments and launches it."
+            )
         if (export := describe(function)) is None:
             return None
         ours, theirs = self._signature.names, [parameter.name for parameter in export.parameters]

@@ -166,6 +166,8 @@ def _failure(result: Json, call: _Call, spec: BuildSpec, nvrtc: Nvrtc) -> BuildE
     if shown.startswith("__nv_name_map"):
         shown = shown.partition("\n")[0].partition(" ")[2]
         remedy = f"Check the template instances: {', '.join(call.instances)}."
+    elif "\ufeff" in shown:
+        remedy = "NVRTC takes no byte order mark in a header. Save it as UTF-8 without one."
     elif _HOST_CODE.search(shown):
         remedy = "NVRTC takes device code alone. For host code, use a CUDAOpBuilder."
     elif "unrecognized option" in shown:

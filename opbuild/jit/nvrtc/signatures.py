@@ -144,7 +144,7 @@ def _type(entries: dict[int, _Entry], of: _Entry, pointers: int = 0) -> Type:
         return _number(name, size, _WRAPPED[name])
     if entry.tag == _ENUM:
         return _number("enum", size, f"int{8 * size}" if size > 1 else "uint8")
-    if entry.tag == _BASE and size <= 8 and (kind := _NUMBERS.get(entry.numbers[_ENCODING])):
+    if entry.tag == _BASE and 0 < size <= 8 and (kind := _NUMBERS.get(entry.numbers[_ENCODING])):
         return _number(name, size, kind if kind == "bool" else f"{kind}{8 * size}")
     if name == "CUtensorMap_st":
         return {"kind": "tensor map", "name": "CUtensorMap", "size": size}
