@@ -5,7 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opbuild.authoring.builder import OpBuilder
 from opbuild.authoring.nvrtc_builder import NVRTCOpBuilder
+from opbuild.builders.cuda._hopper_gemm import GroupedGemmBuilder
+from opbuild.builders.cuda._modulation import ModulationBuilder
+from opbuild.jit import targets
 from opbuild.ops import op_source
 
 if TYPE_CHECKING:
@@ -25,8 +29,13 @@ class DiffusionTransformerBuilder(NVRTCOpBuilder):
 
         return list(VARIANTS.values())
 
+    def parts(self) -> list[OpBuilder]:
+        for_hopper = any(targets.split_arch(arch)[0] == (9, 0) for arch in self.cuda_archs())
+        return [ModulationBuilder(), *[GroupedGemmBuilder()] * for_hopper]
+
     def bind(self) -> DiffusionTransformer:
         from opbuild.ops.transformer import DiffusionTransformer
         from opbuild.ops.transformer.cuda.kernels import CudaKernels
 
-        return DiffusionTransformer("cuda", CudaKernels(self.kernels))
+        gemms = GroupedGemmBuilder().kernels, ModulationBuilder().kernels
+        return DiffusionTransformer("cuda", CudaKernels(self.kernels, *gemms))
