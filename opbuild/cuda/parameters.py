@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import numbers
-import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,8 +26,14 @@ FORMATS = {
     "bool": "?", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i",
     "uint32": "I", "int64": "q", "uint64": "Q", "float16": "e", "float32": "f", "float64": "d",
 }  # fmt: skip
-# CUDA's vector types, such as float4 and __half2, which are aligned to their whole size.
-_VECTOR = re.compile(r"(u?(char|short|int|long|longlong)|float|double|__half|__nv_bfloat16)[24]")
+_ELEMENTS = {
+    "char": "int8", "uchar": "uint8", "short": "int16", "ushort": "uint16", "int": "int32",
+    "uint": "uint32", "long": "int64", "ulong": "uint64", "longlong": "int64",
+    "ulonglong": "uint64", "float": "float32", "double": "float64", "__half": "float16",
+    "__nv_bfloat16": "bfloat16",
+}  # fmt: skip
+# CUDA's vector types go by name: the debug information lacks their alignment, and often more.
+_VECTORS = {f"{name}{n}": (dtype, n) for name, dtype in _ELEMENTS.items() for n in (2, 4)}
 
 
 def dtypes_of(to: Type) -> tuple[torch.dtype, ...]:
@@ -43,8 +48,9 @@ def dtypes_of(to: Type) -> tuple[torch.dtype, ...]:
 
 
 def alignment_of(to: Type) -> int:
-    if _VECTOR.fullmatch(to["name"]):
-        return min(int(to["size"]), 16)
+    if to["name"] in _VECTORS:
+        dtype, count = _VECTORS[to["name"]]
+        return min(int(getattr(torch, dtype).itemsize) * count, 16)
     if to["kind"] in ("struct", "array"):
         parts = [to["of"]] if "of" in to else [field for _, _, field in to["fields"]]
         return max(map(alignment_of, parts), default=1)
@@ -52,7 +58,9 @@ def alignment_of(to: Type) -> int:
 
 
 def _leaves(kind: Type) -> Iterator[Type]:
-    if kind["kind"] == "array":
+    if kind["name"] in _VECTORS:
+        yield {"kind": "number", "dtype": _VECTORS[kind["name"]][0]}
+    elif kind["kind"] == "array":
         yield from _leaves(kind["of"])
     elif kind["kind"] == "struct":
         for _, _, field in kind["fields"]:
