@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from opbuild.authoring.builder import OpBuilder
 from opbuild.authoring.nvrtc_builder import NVRTCOpBuilder
+from opbuild.jit import targets
 from opbuild.ops import op_source
+
+
+def for_hopper(whole: NVRTCOpBuilder, *parts: OpBuilder) -> list[OpBuilder]:
+    """These parts if Hopper is among the op's targets, and else none."""
+    wanted = any(targets.split_arch(arch)[0] == (9, 0) for arch in whole.cuda_archs())
+    return list(parts) if wanted else []
 
 
 class _HopperBuilder(NVRTCOpBuilder):

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from opbuild.authoring.builder import OpBuilder
 from opbuild.authoring.nvrtc_builder import NVRTCOpBuilder
-from opbuild.builders.cuda._hopper_gemm import GroupedGemmBuilder
+from opbuild.builders.cuda._hopper_gemm import GroupedGemmBuilder, for_hopper
 from opbuild.builders.cuda._modulation import ModulationBuilder
-from opbuild.jit import targets
 from opbuild.ops import op_source
 
 if TYPE_CHECKING:
@@ -30,8 +29,7 @@ class DiffusionTransformerBuilder(NVRTCOpBuilder):
         return list(VARIANTS.values())
 
     def parts(self) -> list[OpBuilder]:
-        for_hopper = any(targets.split_arch(arch)[0] == (9, 0) for arch in self.cuda_archs())
-        return [ModulationBuilder(), *[GroupedGemmBuilder()] * for_hopper]
+        return [ModulationBuilder(), *for_hopper(self, GroupedGemmBuilder())]
 
     def bind(self) -> DiffusionTransformer:
         from opbuild.ops.transformer import DiffusionTransformer

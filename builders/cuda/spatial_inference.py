@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from opbuild.authoring.builder import OpBuilder
 from opbuild.authoring.nvrtc_builder import NVRTCOpBuilder
-from opbuild.builders.cuda._hopper_gemm import HopperGemmBuilder, ReshapeBuilder
-from opbuild.jit import targets
+from opbuild.builders.cuda._hopper_gemm import HopperGemmBuilder, ReshapeBuilder, for_hopper
 from opbuild.ops import op_source
 
 if TYPE_CHECKING:
@@ -35,8 +34,7 @@ class SpatialInferenceBuilder(NVRTCOpBuilder):
         return instances(int(variant["PART"]), 128 // int(variant["ELEMENT_BITS"]))
 
     def parts(self) -> list[OpBuilder]:
-        for_hopper = any(targets.split_arch(arch)[0] == (9, 0) for arch in self.cuda_archs())
-        return [HopperGemmBuilder(), ReshapeBuilder()] if for_hopper else []
+        return for_hopper(self, HopperGemmBuilder(), ReshapeBuilder())
 
     def bind(self) -> SpatialInference:
         from opbuild.ops.spatial import SpatialInference

@@ -94,7 +94,8 @@ __device__ void copy_stages(const Gemm& p, Ring<Tile> ring) {
         mbarrier_expect_tx(ring.full(), bytes);
         if constexpr (kWeights) {
           tma_load(ring.weights(), *run.weights, ring.full(), k, 0, 0, 0, band);
-          if (gated) tma_load(ring.weights() + Tile::kN / 2 * kRowBytes, *run.weights, ring.full(), k, 0, 0, 0, gate_band);
+          if (gated)
+            tma_load(ring.weights() + Tile::kN / 2 * kRowBytes, *run.weights, ring.full(), k, 0, 0, 0, gate_band);
         } else {
           tma_load(ring.inputs(), *run.pixels, ring.full(), k, run.x, run.y, w.image);
         }
@@ -112,9 +113,7 @@ struct Sums {
   Vec<8> biases[kBands], residuals[kBands][kPixels];
   bool has_residual;
 
-  __device__ float& at(int pixel, int band, int j) {
-    return slices[pixel / 2][sum_index(pixel % 2, band, j)];
-  }
+  __device__ float& at(int pixel, int band, int j) { return slices[pixel / 2][sum_index(pixel % 2, band, j)]; }
 
   __device__ void locate(const Geometry& g, const Work& w, int first_row) {
 #pragma unroll

@@ -14,7 +14,8 @@ from torch import Tensor
 from opbuild.cuda.launch import LATE
 from opbuild.ops.divisor import divisor
 from opbuild.ops.gpu import gpu_of
-from opbuild.ops.spatial.hopper.maps import addresses, image_map, weight_map
+from opbuild.ops.pointers import address
+from opbuild.ops.spatial.hopper.maps import image_map, weight_map
 from opbuild.ops.spatial.hopper.plan import BUILDS, DEPTH, Plan, Problem, Tile, plan
 from opbuild.ops.spatial.hopper.reshape import Reshapes
 from opbuild.ops.spatial.layout import ACTIVATIONS
@@ -80,7 +81,7 @@ class Gemm:
         """A shortcut's inputs follow `x` in `inputs`, and its weight is the second."""
         launch, splits = self.bound(sizes, out.dtype, out.device)
         sums = out.new_empty(splits, out.numel(), dtype=torch.float32) if splits > 1 else None
-        launch(*addresses((*inputs, *weights, residual, shortcut_bias, out, sums, *biases)))
+        launch(*map(address, (*inputs, *weights, residual, shortcut_bias, out, sums, *biases)))
         return out if sums is None else self._reshapes.add_splits(sums, out)
 
     def _bind(self, sizes: Sizes, dtype: torch.dtype, device: torch.device) -> tuple[Any, int]:

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from opbuild.cuda.launch import LATE, TensorMap
 from opbuild.ops.spatial.hopper.plan import BAND, DEPTH
 
 PACK = 8  # Elements in 16 bytes, which TMA wants between rows.
-
-
-def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def stage_map(

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from opbuild.cuda.launch import LATE
-from opbuild.ops.spatial.hopper.maps import PACK, addresses
+from opbuild.ops.pointers import address
+from opbuild.ops.spatial.hopper.maps import PACK
 from opbuild.ops.spatial.layout import new_image
 from opbuild.ops.spatial.native import Libraries
 
@@ -59,7 +60,7 @@ class Reshapes:
         self, name: str, inputs: tuple[Tensor | None, ...], out: Tensor, count: int, *sizes: object
     ) -> Tensor:
         launch = self._bound(name, out.dtype, out.device, len(inputs) + 1, count, sizes)
-        launch(*addresses(inputs), out.data_ptr())
+        launch(*map(address, inputs), out.data_ptr())
         return out
 
     def _bind(

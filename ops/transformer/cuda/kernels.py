@@ -44,19 +44,17 @@ class CudaKernels(NativeKernels):
     def run_gemms(self, layers: list[Linear]) -> list[Linear]:
         ours, left = list[Linear](), list[Linear]()
         for layer in layers:
-            if self._takes(layer):
+            if self.gemms.takes(layer):
                 ours.append(layer)
-            elif layer.has_heads and self._takes(bare := layer._replace(norm=None, rotary=None)):
+            elif layer.has_heads and self.gemms.takes(
+                bare := layer._replace(norm=None, rotary=None)
+            ):
                 ours.append(bare)
                 left.append(layer._replace(x=layer.out, weight=None, bias=None, tail=None))
             elif (rest := multiply(layer, _torch.addmm_gelu)) is not None:
                 left.append(rest)
         self.gemms.run(ours)
         return left
-
-    def _takes(self, layer: Linear) -> bool:
-        depths = layer.x.shape[2] | (0 if layer.tail is None else layer.tail.shape[2])
-        return not depths * layer.x.itemsize % 16 and self.gemms.takes(layer)
 
     def modulations(
         self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]

@@ -149,7 +149,8 @@ __device__ void multiply_stages(const Grouped& p, Ring<Tile> ring, int rank, int
   if (warp >= 4) {
     mbarrier_wait(ring.full(), 0);
     const long long start = clock64();
-    while (clock64() - start < STAGGER) {}
+    while (clock64() - start < STAGGER) {
+    }
   }
 #endif
   for (int index = blockIdx.x / kCluster; index < p.jobs(); index += gridDim.x / kCluster) {

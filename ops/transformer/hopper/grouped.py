@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opbuild.ops.gpu import gpu_of
+from opbuild.ops.spatial.hopper.maps import PACK
 from opbuild.ops.spatial.hopper.plan import BAND, DEPTH
 from opbuild.ops.spatial.native import Libraries
 from opbuild.ops.transformer.hopper.launch import LAYERS, STREAMS, Launches, Stream, bind, head_size
@@ -39,15 +40,17 @@ class GroupedGemms:
     def takes(self, layer: Linear) -> bool:
         x, tail, norm, rotary = layer.x, layer.tail, layer.norm, layer.rotary
         batch, length, depth = x.shape
-        if not _applies(x.dtype, x.device) or layer.width % BAND or batch * length >= _MAX_TOKENS:
+        if layer.width % BAND or depth % PACK or batch * length >= _MAX_TOKENS:
             return False
-        if norm is not None or rotary is not None:
+        if not _applies(x.dtype, x.device):
+            return False
+        if layer.has_heads:
             head = head_size(layer)
             if head not in _HEAD_SIZES or (norm is not None and norm.dtype != x.dtype):
                 return False
             if rotary is not None and 2 * rotary.shape[1] != head:
                 return False
-        if tail is not None and (depth % DEPTH or 0 in tail.stride()):
+        if tail is not None and (depth % DEPTH or tail.shape[2] % PACK or 0 in tail.stride()):
             return False
         operands = layer.out, layer.residual, layer.gate
         # TMA cannot repeat a row, as an expanded input asks.
@@ -67,7 +70,7 @@ class GroupedGemms:
             inputs += [x.data_ptr()] if tail is None else [x.data_ptr(), tail.data_ptr()]
             for layer in layers:
                 weight, bias, out = layer.weight, layer.bias, layer.out
-                by_head = layer.norm is not None or layer.rotary is not None
+                by_head = layer.has_heads
                 term, factor = (
                     (layer.norm, layer.rotary) if by_head else (layer.residual, layer.gate)
                 )

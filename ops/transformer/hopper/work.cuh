@@ -46,10 +46,10 @@ struct Layer {
 // Layers that read the same input. Their tiles stand side by side, as if they were one layer.
 struct Stream {
   int first_layer, last_layer;
-  int head_steps;          // Stages of k before the input's tail.
-  int batch_rows, pairs;   // Rows of tiles in one batch entry; pairs of rows in all.
-  int columns, group;      // Of tiles; the pairs that sweep across the weights together.
-  int end;                 // Of its pairs of tiles, among those of all streams.
+  int head_steps;         // Stages of k before the input's tail.
+  int batch_rows, pairs;  // Rows of tiles in one batch entry; pairs of rows in all.
+  int columns, group;     // Of tiles; the pairs that sweep across the weights together.
+  int end;                // Of its pairs of tiles, among those of all streams.
 };
 
 struct Grouped {

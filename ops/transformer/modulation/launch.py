@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opbuild.cuda.launch import LATE
 from opbuild.ops.gpu import gpu_of
+from opbuild.ops.pointers import address
 from opbuild.ops.spatial.layout import rows
 from opbuild.ops.spatial.native import Libraries
 
@@ -44,7 +45,7 @@ class ModulationGemms:
         widths = [weight.shape[0] for weight in weights]
         x, out = rows(x), x.new_empty(count, sum(widths))
         operands = [rows(each) for layer in zip(weights, biases, strict=True) for each in layer]
-        addresses = [0 if each is None else each.data_ptr() for each in operands]
+        addresses = list(map(address, operands))
         for at, launch in self._bound(x.dtype, x.device, count, depth, tuple(widths)):
             launch(x.data_ptr(), out.data_ptr(), *addresses[2 * at : 2 * (at + _SLOTS)])
         return list(out.split_with_sizes(widths, 1))

@@ -22,8 +22,8 @@ struct Layers {
   Layer at[kSlots];  // Those that are unused start after the last tile.
 };
 
-__device__ inline void mma(float (&d)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3,
-                           uint32_t b0, uint32_t b1) {
+__device__ inline void mma(float (&d)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
+                           uint32_t b1) {
 #if BF16
 #define MMA "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
 #else
@@ -43,9 +43,8 @@ __device__ inline uint4 stream(const Element* from) {
   return x;
 }
 
-__global__ void __launch_bounds__(32 * kWarps)
-    modulation_kernel(const Element* x, Element* out, int rows, int depth, int outputs,
-                      const __grid_constant__ Layers layers) {
+__global__ void __launch_bounds__(32 * kWarps) modulation_kernel(const Element* x, Element* out, int rows, int depth,
+                                                                 int outputs, const __grid_constant__ Layers layers) {
 #if __CUDA_ARCH__ >= 800  // A build for older GPUs too must compile, but they never launch it.
   const unsigned groups = (rows + kRows - 1) / kRows;
   const int tile = blockIdx.x / groups, first_row = blockIdx.x % groups * kRows;

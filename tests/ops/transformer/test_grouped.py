@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from opbuild.builders.cuda._hopper_gemm import GroupedGemmBuilder
 from opbuild.ops.gpu import HOPPER, Gpu
@@ -13,6 +12,7 @@ from opbuild.ops.transformer.hopper.grouped import GroupedGemms
 from opbuild.ops.transformer.hopper.plan import Extent, candidates, plan, tiling
 from opbuild.ops.transformer.layers import Linear
 from tests.cuda.fake_driver import recording
+from tests.ops.transformer.exact import expected
 
 MARGIN = 8
 
@@ -97,27 +97,12 @@ CASES = {
 }
 
 
-def exact(layer):
-    layer = layer._make(each.double() if torch.is_tensor(each) else each for each in layer)
-    x = layer.x if layer.tail is None else torch.cat((layer.x, layer.tail), -1)
-    y = F.linear(x, layer.weight, layer.bias)
-    y = F.gelu(y, approximate="tanh") if layer.gelu else y
-    if layer.norm is not None:
-        y = y.unflatten(-1, (-1, len(layer.norm)))
-        y = F.rms_norm(y, layer.norm.shape, layer.norm, layer.eps).flatten(2)
-    if layer.rotary is not None:
-        pairs = torch.view_as_complex(y.unflatten(-1, (-1, *layer.rotary.shape[1:])))
-        y = torch.view_as_real(pairs * torch.view_as_complex(layer.rotary)[:, None]).flatten(2)
-    y = y if layer.gate is None else y * layer.gate
-    return y if layer.residual is None else y + layer.residual
-
-
 def check(gemms, layers):
     assert all(map(gemms.takes, layers))
-    expected = list(map(exact, layers))
+    results = list(map(expected, layers))
     gemms.run(layers)
-    for index, (layer, wanted) in enumerate(zip(layers, expected, strict=True)):
-        error = (layer.out - wanted).abs() / (wanted.abs() + wanted.square().mean().sqrt())
+    for index, (layer, wanted) in enumerate(zip(layers, results, strict=True)):
+        error = (layer.out.cpu() - wanted).abs() / (wanted.abs() + wanted.square().mean().sqrt())
         wrong = ~(error < 3 * torch.finfo(layer.out.dtype).eps)
         assert not wrong.any(), f"layer {index} is off at {wrong.nonzero()[[0, -1]].tolist()}"
         assert (~layer.out._base.isnan()).sum() == wanted.numel()
@@ -186,6 +171,7 @@ def test_what_the_kernel_cannot_do_is_refused(monkeypatch):
     x = make.sliced(2, 9, 72)
     refused = [
         make.layer(x, 40),
+        make.layer(make.dense(2, 9, 12), 64),
         make.layer(x, 256, norm=make.dense(256)),
         make.layer(x, 256, norm=make.dense(64).float()),
         make.layer(x, 256, norm=make.dense(128), rotary=make.rotary(x, 64)),
