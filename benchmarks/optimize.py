@@ -32,6 +32,11 @@ else:
     from wrappers import MIB, relative_error
 
 WAYS = ("eager", "graph only", "torch.compile", "opbuild")
+_MODULES = (
+    "diffusers.models.unets",
+    "diffusers.models.autoencoders",
+    "transformers.models.clip.modeling_clip",
+)
 _subject = types.SimpleNamespace()  # What this worker process measures.
 
 
@@ -135,18 +140,12 @@ def plain_peak(name, tiny):
     return peak_so_far()
 
 
-def worker():
+def worker(modules=_MODULES):
     """Return a pool of one new process, which has the libraries imported and the device unused."""
     # Without this, importing them initialises CUDA, which a forked process cannot then use.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [
-            "diffusers.models.unets",
-            "diffusers.models.autoencoders",
-            "transformers.models.clip.modeling_clip",
-        ]
-    )
+    context.set_forkserver_preload(list(modules))
     return context.Pool(1)
 
 
@@ -208,27 +207,31 @@ COLUMNS = {
     "cold_s": ("first: cold s", ".1f"),
     "warm_s": ("warm s", ".1f"),
     "new_size_s": ("new size s", ".1f"),
+    "new_files": ("its new files", "d"),
 }
 
 
-def render(table):
-    lines = [f"{'':26}" + "".join(f"{title:>14}" for title, _ in COLUMNS.values())]
+def render(table, titles=TITLES):
+    found = {key for ways in table.values() for figures in ways.values() for key in figures}
+    columns = {key: each for key, each in COLUMNS.items() if key in found or key == "ratio"}
+    lines = [f"{'':26}" + "".join(f"{title:>14}" for title, _ in columns.values())]
     for name, ways in table.items():
-        lines.append(TITLES[name])
+        lines.append(titles[name])
         ours = ways["opbuild"].get("ms")
         for way, figures in ways.items():
             if ours and "ms" in figures:
                 figures = figures | {"ratio": figures["ms"] / ours}
             cells = [
                 format(figures[key], form) if key in figures else "-"
-                for key, (_, form) in COLUMNS.items()
+                for key, (_, form) in columns.items()
             ]
             lines.append(f"  {way:24}" + "".join(f"{cell:>14}" for cell in cells))
     return "\n".join(lines)
 
 
-def describe_machine():
-    device, dtype = _device_and_dtype()
+def describe_machine(dtype=None):
+    device, usual = _device_and_dtype()
+    dtype = dtype or usual
     name = torch.cuda.get_device_name() if device == "cuda" else device
     return f"{name}, {str(dtype).removeprefix('torch.')}, torch {torch.__version__}, random weights"
 

@@ -29,7 +29,7 @@ _UNETS = {
 }
 
 
-def _seeded(make):
+def seeded(make):
     """Build once, and hand out copies. No parameter keeps the zero or one it may start at."""
 
     @functools.cache
@@ -44,7 +44,7 @@ def _seeded(make):
     return functools.wraps(make)(lambda *args, **kwargs: copy.deepcopy(original(*args, **kwargs)))
 
 
-@_seeded
+@seeded
 def unet(family="sd15", in_channels=4):
     config = {
         "sample_size": 8,
@@ -60,12 +60,12 @@ def unet(family="sd15", in_channels=4):
     return UNet2DConditionModel(**config | _UNETS[family])
 
 
-@_seeded
+@seeded
 def controlnet(family="sd15"):
     return ControlNetModel.from_unet(unet(family), conditioning_embedding_out_channels=(8, 16))
 
 
-@_seeded
+@seeded
 def vae():
     return AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 2,
@@ -82,7 +82,7 @@ def tokenizer():
     return CLIPTokenizer({word: i for i, word in enumerate(words)}, [], model_max_length=12)
 
 
-@_seeded
+@seeded
 def text_encoder(projection=False, activation="quick_gelu"):
     config = CLIPTextConfig(
         vocab_size=54,

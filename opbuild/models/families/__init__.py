@@ -5,10 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opbuild.models.families import clip, stable_diffusion
+from opbuild.models.families.dit import flux, qwen_image, sd3, wan
 from opbuild.models.families.family import Block, Family, Model
 from opbuild.models.fused.forward import class_path
 
-FAMILIES = [clip.FAMILY, stable_diffusion.FAMILY]
+FAMILIES = [
+    clip.FAMILY,
+    stable_diffusion.FAMILY,
+    flux.FAMILY,
+    sd3.FAMILY,
+    wan.FAMILY,
+    qwen_image.FAMILY,
+]
 
 
 def block_named(path: str, families: Sequence[Family] = FAMILIES) -> Block | None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from opbuild import _torch
 from opbuild.errors import OpBuildError
 from opbuild.jit import pool
-from opbuild.models.fused.forward import own_forward
+from opbuild.models.fused.forward import FusedForward, own_forward
 from opbuild.models.fused.trial import on_trial
 from opbuild.plugin.selection import get_accelerator, load_op
 
@@ -116,7 +116,8 @@ def build_in_parallel(model: Any, x: object, names: Collection[str] = (SPATIAL,)
     accelerator = _accelerator(x.device) if x.dtype in _DTYPES else None
     if accelerator is None:
         return
-    sizes = {getattr(own_forward(each), "head_size", None) for each in model.modules()}
+    forwards = [each for each in map(own_forward, model.modules()) if type(each) is FusedForward]
+    kinds = {(f.head_size, mask) for f in forwards if f.head_size for mask in (False, f.masks_keys)}
 
     def jobs() -> Iterator[Callable[[], object]]:
         yield from (partial(_build, name, x.device, x.dtype) for name in names)
@@ -125,8 +126,8 @@ def build_in_parallel(model: Any, x: object, names: Collection[str] = (SPATIAL,)
                 with suppress(OpBuildError):  # The call that needs the op reports this.
                     yield from more(each, x.dtype, x.device)
         if op := _attention(accelerator, x.device):
-            for size in filter(None, sizes):
-                yield from op.build_jobs(size, x.dtype, x.device)
+            for size, key_mask in kinds:
+                yield from op.build_jobs(size, x.dtype, x.device, key_mask=key_mask)
 
     def attempt(job: Callable[[], object]) -> None:
         # Ctrl-C makes a build fail too, so only the call that needs it may judge it and report.

@@ -13,6 +13,7 @@ import torch
 from transformers import activations
 
 from opbuild.models.fused import checked, fuse, layers, library_code
+from tests.models.families.dit.models import SAMPLES
 from tests.models.families.test_results import MODELS, error, noise
 
 
@@ -37,20 +38,22 @@ def check():
             mock.patch.object(library_code, "_CHECKED", digests),
             mock.patch.object(layers, "fuses_gemms", lambda x: True),
         ):
-            for name, (make, call) in MODELS.items():
+            for name, (make, call) in (MODELS | SAMPLES).items():
                 expected = call(model := make())
                 fusion = fuse(model)
                 assert error(call(model), expected) < 2e-5, name
                 # The sinusoids are one kernel, with no restatement to put on trial.
-                left = {path: why for path, why in fusion.left.items() if "time_proj" not in path}
+                # Wan embeds an image with an exact GELU.
+                spared = ("time_proj", "image_embedder.ff")
+                left = {path: why for path, why in fusion.left.items() if not path.endswith(spared)}
                 assert left == {}, (name, left)
     check_activations()
-    return {cls.__name__: code for (cls, _), code in library_code._codes.items()}
+    return [(cls.__name__, code) for (cls, _), code in library_code._codes.items()]
 
 
 def main():
     table = {name: digests.split() for name, digests in checked.CHECKED.items()}
-    for name, code in check().items():
+    for name, code in check():
         assert not code.replaced, code.replaced
         if code._library != "torch" and code.digest not in table.setdefault(name, []):
             table[name].append(code.digest)

@@ -231,8 +231,8 @@ def test_a_digest_is_of_the_loaded_function_alone(tmp_path, monkeypatch):
 
 def test_every_block_passes_a_trial_against_the_installed_libraries(monkeypatch):
     monkeypatch.setattr(library_code, "_codes", {})
-    codes = check_release.check()
-    assert all(codes[name].agreed for name in ("ResnetBlock2D", "Attention", "CLIPAttention"))
+    agreed = {name for name, code in check_release.check() if code.agreed}
+    assert agreed >= {"ResnetBlock2D", "Attention", "CLIPAttention", "FluxAttention"}
 
 
 def test_checked_code_needs_no_trial(monkeypatch):
