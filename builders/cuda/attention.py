@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from opbuild.authoring.builder import OpBuilder
 from opbuild.builders.cuda._hopper_attention import HopperAttentionBuilder
+from opbuild.builders.cuda._hopper_attention_backward import HopperAttentionBackwardBuilder
 from opbuild.builders.cuda._triton_attention import TritonAttentionBuilder
 from opbuild.jit import targets
 
@@ -21,12 +22,16 @@ class AttentionBuilder(OpBuilder):
     def parts(self) -> list[OpBuilder]:
         triton = TritonAttentionBuilder()
         if any(targets.split_arch(arch)[0] == (9, 0) for arch in triton.cuda_archs()):
-            return [triton, HopperAttentionBuilder()]
+            return [triton, HopperAttentionBuilder(), HopperAttentionBackwardBuilder()]
         return [triton]
 
     def bind(self) -> Attention:
         from opbuild.ops.attention import Attention
         from opbuild.ops.attention.cuda import CudaKernels
 
-        kernels = CudaKernels(HopperAttentionBuilder().load(), TritonAttentionBuilder().load())
+        kernels = CudaKernels(
+            HopperAttentionBuilder().load(),
+            TritonAttentionBuilder().load(),
+            hopper_backward=HopperAttentionBackwardBuilder().load(),
+        )
         return Attention("cuda", kernels, "cuda")
