@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from opbuild import _torch
-from opbuild.cuda import cubin
+from opbuild.cuda import cubin, quick_check
 from opbuild.cuda.geometry import Geometry, Sizes, geometry_of
 from opbuild.cuda.launch import Frame
 from opbuild.cuda.parameters import Packed, Parameters, tensors_in
-from opbuild.cuda.quick_check import quick_check
 from opbuild.errors import InputError, UnsupportedError
 
 _SHAPES_KEPT = 1024
@@ -38,7 +37,9 @@ class _Loaded:
         self.entry = entry
         self.function = cubin.load_function(entry.image, entry.symbol, index)
         self.frame = Frame([kind["size"] for _, kind in entry.parameters])
-        self.quick_check = functools.cache(functools.partial(quick_check, entry.parameters, index))
+        self.quick_check = functools.cache(
+            functools.partial(quick_check.QuickCheck, entry.parameters, index)
+        )
 
     def launcher(
         self, name: str, geometry: Geometry, fixed: bytes, late: Sequence[tuple[int, str]]
@@ -78,11 +79,11 @@ class Kernel:
             raise InputError(
                 f"{self.name}[{shape!r}]: write [grid, block] or [grid, block, shared_bytes]."
             )
+        shape = tuple(tuple(sizes) if isinstance(sizes, list) else sizes for sizes in shape)
         configured = Configured(self, geometry_of(self.name, *shape), strided=False)
         if len(self._shapes) >= _SHAPES_KEPT:
             self._shapes.clear()
-        self._shapes[tuple(tuple(s) if isinstance(s, list) else s for s in shape)] = configured
-        return configured.call
+        return self._shapes.setdefault(shape, configured).call
 
     def configure(
         self,
@@ -146,25 +147,26 @@ class Configured:
         return loaded.launcher(name, self._geometry, bytes(packed.fixed), packed.late), packed
 
     def _first_call(self, *arguments: object) -> None:
-        """Put a quick check before the full one, for the device of the first call."""
-        if self.call != self._first_call:  # The caller kept this method.
-            return self.call(*arguments)
-        kernel = self._kernel
-        loaded = kernel._on(_device_of(arguments))
-        if not self._strided and (quick := loaded.quick_check()):
-            launch = loaded.launcher(
-                kernel.name, self._geometry, bytes(loaded.frame.size), quick.late
-            )
-            self.call = quick.around(launch, self._checked)
-        else:
+        """Once a call has passed the full check, put a quick one before that."""
+        if self.call != self._first_call:  # The caller has kept this method.
+            self.call(*arguments)
+            return
+        self._checked(*arguments)
+        loaded = self._kernel._on(_device_of(arguments))
+        if not quick_check.takes(loaded.entry.parameters):
             self.call = self._checked
-        return self.call(*arguments)
+            return
+        nulls = tuple(i for i, argument in enumerate(arguments) if argument is None)
+        quick = loaded.quick_check(self._strided, nulls)
+        zeros = bytes(loaded.frame.size)
+        launch = loaded.launcher(self._kernel.name, self._geometry, zeros, quick.late)
+        self.call = quick.around(launch, self._checked, arguments)
 
     def _checked(self, *arguments: object) -> None:
         loaded = self._kernel._on(_device_of(arguments))
         launch, packed = self._packed(loaded, arguments, self._strided)
-        _torch.increment_version(tuple(packed.written))
         launch()
+        _torch.increment_version(tuple(packed.written))
 
 
 def _index_of(device: torch.device) -> int:

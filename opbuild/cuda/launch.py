@@ -6,6 +6,7 @@ All that is known beforehand is packed once. A launch fills in the rest with one
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -63,35 +64,53 @@ class Frame:
         before, after = geometry.config(name, function)
         if 0 in geometry.grid:
             return lambda *values: None
-        layout, end = "<32sQ", 0
-        template: list[object] = [before, None]
+        gaps, layout, end = [], "<32sQ", 0
         for offset, form in (*late, (self.size, "")):
-            gap = after + fixed[end:offset]
-            layout += f"{len(gap)}s{form}"
-            template += [gap, None]
-            after, end = b"", offset + struct.calcsize(form)
-        template.pop()
-        fill, memory, stream = (
-            struct.Struct(layout).pack_into,
-            self._memory,
-            _torch.current_raw_stream,
-        )
+            if gap := after + fixed[end:offset]:
+                layout += f"{len(gap)}s"
+            gaps.append(gap)
+            layout, after, end = layout + form, b"", offset + struct.calcsize(form)
         library, index = driver.library(), function.index
-        get_context, launch_kernel = library.cuCtxGetCurrent, library.cuLaunchKernelEx
-        wanted, handle = cubin.primary_context(index).value, function.handle
 
-        def launch(*values: object) -> None:
-            view, context, context_pointer, config, parameters = memory.parts
-            items = template.copy()
-            items[1], items[3::2] = stream(index), values
-            fill(view, 0, *items)
-            get_context(context_pointer)
-            if context.value == wanted:
-                code = launch_kernel(config, handle, parameters, None)
-            else:
-                with cubin.current(index):
-                    code = launch_kernel(config, handle, parameters, None)
-            if code:
-                raise driver.failure(code, f"Launching {name}")
+        def in_context(config: object, parameters: object) -> int:
+            with cubin.current(index):
+                return int(library.cuLaunchKernelEx(config, function.handle, parameters, None))
 
-        return launch
+        return _generated(tuple(map(bool, gaps)))(
+            *(self._memory, struct.Struct(layout).pack_into, _torch.current_raw_stream, index),
+            *(library.cuCtxGetCurrent, cubin.primary_context(index).value, in_context),
+            *(library.cuLaunchKernelEx, function.handle, name, before, *gaps),
+        )
+
+
+# Generated, so that the values go to `fill` as they come.
+_LAUNCH = """
+def make(memory, fill, stream, index, get_context, wanted, in_context, launch_kernel, handle, name,
+         before, {gaps}):
+    def launch({values}):
+        view, context, context_pointer, config, parameters = memory.parts
+        fill(view, 0, before, stream(index), {items})
+        get_context(context_pointer)
+        if context.value == wanted:
+            code = launch_kernel(config, handle, parameters, None)
+        else:
+            code = in_context(config, parameters)
+        if code:
+            raise failure(code, "Launching " + name)
+    return launch
+"""
+
+
+@functools.cache
+def _generated(gaps: tuple[bool, ...]) -> Callable[..., Callable[..., None]]:
+    """`gaps` tells whether fixed bytes come before each late value, and after the last."""
+    items = [name for i, gap in enumerate(gaps) for name in (*[f"gap{i}"] * gap, f"value{i}")]
+    scope: dict[str, Any] = {"failure": driver.failure}
+    source = _LAUNCH.format(
+        gaps=", ".join(f"gap{i}" for i in range(len(gaps))),
+        values=", ".join(f"value{i}" for i in range(len(gaps) - 1)),
+        items=", ".join(items[:-1]),
+    )
+    exec(source, scope)
+    make: Callable[..., Callable[..., None]] = scope["make"]
+    return make

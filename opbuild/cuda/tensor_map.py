@@ -21,6 +21,7 @@ _DATA_TYPES = {
     torch.int32: 3, torch.int64: 5, torch.float16: 6, torch.float32: 7, torch.float64: 8,
     torch.bfloat16: 9,
 }  # fmt: skip
+_TFLOAT32 = 11
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES, _PROMOTIONS = (0, 32, 64, 128), (0, 64, 128, 256)
 _SOME_ADDRESS, _ANOTHER_ADDRESS = 1 << 40, 0x7F12_3456_7890
@@ -44,6 +45,8 @@ class TensorMap:
     steps: Sequence[int] | None = None
     swizzle: int = 0
     promotion: int = 0
+    tf32: bool = False
+    """Whether loads round float32 to TF32, which the tensor cores would truncate."""
 
     @classmethod
     def of(
@@ -78,6 +81,8 @@ class TensorMap:
             return "must have 1 to 5 sizes, a box and steps of as many, and one stride fewer"
         if self.dtype.itemsize not in _UNSIGNED:
             return "must have elements of 1, 2, 4 or 8 bytes"
+        if self.tf32 and self.dtype != torch.float32:
+            return "must have float32 elements to round them to TF32"
         if not all(0 < size <= 2**32 for size in self.sizes):
             return "must have sizes from 1 to 2^32"
         if not all(0 <= stride < 2**40 and stride % 16 == 0 for stride in self.strides):
@@ -102,6 +107,7 @@ class TensorMap:
 
     def _encoded_at(self, address: int, index: int) -> bytes:
         rank = len(self.sizes)
+        data_type = _DATA_TYPES.get(self.dtype, _UNSIGNED[self.dtype.itemsize])
         memory = ctypes.create_string_buffer(2 * BYTES)
         start = -ctypes.addressof(memory) % BYTES
         wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
@@ -109,7 +115,7 @@ class TensorMap:
             driver.call(
                 "cuTensorMapEncodeTiled",
                 ctypes.byref(memory, start),
-                _DATA_TYPES.get(self.dtype, _UNSIGNED[self.dtype.itemsize]),
+                _TFLOAT32 if self.tf32 else data_type,
                 rank,
                 ctypes.c_void_p(address),
                 *(wide(*self.sizes), wide(*self.strides)),

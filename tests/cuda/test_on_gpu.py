@@ -63,9 +63,10 @@ def test_threads_do_not_mix_their_arguments(kernels, x):
 
 
 def test_the_quick_check_passes_nothing_that_the_full_one_refuses(kernels, x):
-    launch, out = kernels.scale[4, 256], torch.zeros_like(x)
-    launch(x, out, 1.0, 1000)
-    assert (x._version, out._version) == (0, 1)
+    launch, out = kernels.scale.configure(4, 256), torch.zeros_like(x)
+    for given in (x, x, x.view(10, 100)):
+        launch(given, out, 1.0, 1000)
+    assert (x._version, out._version) == (0, 3)
     freed = x.clone()
     tail = freed[100:]
     freed.untyped_storage().resize_(0)
