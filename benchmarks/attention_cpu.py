@@ -22,10 +22,12 @@ import opbuild
 from opbuild.accelerators.cpu import CpuAccelerator
 
 if __package__:
-    from .attention import SHAPES, sdpa
+    from .attention_peers import sdpa
+    from .attention_shapes import SHAPES
     from .timing import take_turns
 else:
-    from attention import SHAPES, sdpa
+    from attention_peers import sdpa
+    from attention_shapes import SHAPES
     from timing import take_turns
 
 

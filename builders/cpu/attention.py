@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import platform
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,7 @@ _INSTRUCTION_SETS = {
 
 
 class AttentionBuilder(TorchCPUOpBuilder):
-    """Blocked attention in C++. It has one variant for each instruction set."""
+    """Blocked attention in C++. Each instruction set has a forward and a backward variant."""
 
     NAME = "attention"
 
@@ -39,13 +40,16 @@ class AttentionBuilder(TorchCPUOpBuilder):
     def variants(self) -> list[dict[str, int]]:
         """This host's variant, then the others that a host of its architecture may need."""
         everywhere = _INSTRUCTION_SETS if platform.machine() == "x86_64" else ()
-        return [{"LANES": lanes} for lanes in dict.fromkeys([_widest(), *everywhere])]
+        forward = [{"LANES": lanes} for lanes in dict.fromkeys([_widest(), *everywhere])]
+        return [*forward, *({**variant, "BACKWARD": 1} for variant in forward)]
 
     def spec(self, **variant: int | str) -> BuildSpec:
         lanes = variant.setdefault("LANES", _widest())
         if not isinstance(lanes, int) or lanes not in _INSTRUCTION_SETS:
             raise InputError(f"attention has no variant LANES={lanes!r}. Use 4, 8 or 16.")
         spec = super().spec(**variant)
+        if variant.get("BACKWARD"):
+            spec = dataclasses.replace(spec, sources=(op_source("attention/cpu/backward.cpp"),))
         flags = tuple(f"-m{feature}" for feature in _INSTRUCTION_SETS[lanes][1])
         return dataclasses.replace(spec, cxx_args=spec.cxx_args + flags)
 
@@ -66,7 +70,8 @@ class AttentionBuilder(TorchCPUOpBuilder):
         from opbuild.ops.attention.cpu import CpuKernels
 
         lanes = _widest()
-        kernels = CpuKernels(_INSTRUCTION_SETS[lanes][0], self.kernels(LANES=lanes).attend)
+        backward = cache(partial(self.kernels, LANES=lanes, BACKWARD=1))
+        kernels = CpuKernels(_INSTRUCTION_SETS[lanes][0], self.kernels(LANES=lanes), backward)
         return Attention("cpu", kernels, "cpu")
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from opbuild.authoring.builder import OpBuilder
 from opbuild.builders.cuda._hopper_attention import HopperAttentionBuilder
 from opbuild.builders.cuda._hopper_attention_backward import HopperAttentionBackwardBuilder
+from opbuild.builders.cuda._packed_attention import PackedAttentionBuilder
 from opbuild.builders.cuda._triton_attention import TritonAttentionBuilder
 from opbuild.jit import targets
 
@@ -22,8 +23,9 @@ class AttentionBuilder(OpBuilder):
     def parts(self) -> list[OpBuilder]:
         triton = TritonAttentionBuilder()
         if any(targets.split_arch(arch)[0] == (9, 0) for arch in triton.cuda_archs()):
-            return [triton, HopperAttentionBuilder(), HopperAttentionBackwardBuilder()]
-        return [triton]
+            hopper = [HopperAttentionBuilder(), HopperAttentionBackwardBuilder()]
+            return [triton, PackedAttentionBuilder(), *hopper]
+        return [triton, PackedAttentionBuilder()]
 
     def bind(self) -> Attention:
         from opbuild.ops.attention import Attention
@@ -33,5 +35,6 @@ class AttentionBuilder(OpBuilder):
             HopperAttentionBuilder().load(),
             TritonAttentionBuilder().load(),
             hopper_backward=HopperAttentionBackwardBuilder().load(),
+            packed_module=PackedAttentionBuilder().kernels,
         )
         return Attention("cuda", kernels, "cuda")

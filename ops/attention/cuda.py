@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import BuildError
+from opbuild.ops.attention import packed
 from opbuild.ops.attention.protocol import Backward, BackwardTensors, Kernel, Problem, Strides
-from opbuild.ops.gpu import HOPPER, Gpu, gpu_of
+from opbuild.ops.gpu import Gpu, gpu_of
 
 T = TypeVar("T")
 
@@ -31,9 +32,10 @@ class CudaKernels:
         triton: Any,
         gpu: Callable[[torch.device], Gpu] = gpu_of,
         hopper_backward: Any = None,
+        packed_module: Callable[[], Any] | None = None,
     ) -> None:
         self._hopper, self._hopper_backward, self._triton = hopper, hopper_backward, triton
-        self._gpu = gpu
+        self._gpu, self._packed_module = gpu, packed_module
         self._unbuildable: set[Hashable] = set()
 
     def plan(self, problem: Problem) -> Kernel | None:
@@ -58,6 +60,12 @@ class CudaKernels:
             f"{kernel.name}_copied", lambda t: inner(BackwardTensors(*copy(*t[:4]), *t[4:]))
         )
 
+    def plan_guard(self, problem: Problem) -> packed.Guard | None:
+        if self._packed_module is None:
+            return None
+        kernel = self._packed_module().guard_packed
+        return packed.on_the_gpu(problem, kernel, self._gpu(problem.device).multiprocessors)
+
     def build_jobs(
         self, head_dim: int, dtype: torch.dtype, device: torch.device
     ) -> list[Callable[[], object]]:
@@ -72,7 +80,7 @@ class CudaKernels:
     def _hopper_jobs(
         self, head_dim: int, dtype: torch.dtype, device: torch.device, **masked: bool
     ) -> list[Callable[[], object]]:
-        if self._gpu(device).capability != HOPPER:
+        if not self._gpu(device).is_hopper:
             return []
         family = ("plan", head_dim, dtype, frozenset(), torch.bool if masked else None)
         jobs = self._hopper.build_jobs(head_dim, dtype, **masked)
@@ -80,7 +88,7 @@ class CudaKernels:
 
     def _first(self, hopper: Any, method: str, p: Problem, request: object) -> Kernel | None:
         kernel: Kernel | None = None
-        if self._gpu(p.device).capability == HOPPER and hasattr(hopper, method):
+        if self._gpu(p.device).is_hopper and hasattr(hopper, method):
             family = (method, p.head_dim, p.dtype, p.options, p.mask_dtype)
             kernel = self._if_buildable(family, partial(getattr(hopper, method), request))
         if kernel is None and hasattr(self._triton, method):

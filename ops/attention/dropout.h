@@ -24,14 +24,11 @@ struct DropoutBits {
     return start + query * kQueryStep + key * kKeyStep;
   }
 
-  // Word is uint32_t, or a vector of them.
-  template <class Word>
-  Word operator()(Word counter) const {
-    return mix(counter, salt);
-  }
+  uint32_t operator()(uint32_t counter) const { return mix(counter, salt); }
 
-  template <class Word>
-  static Word mix(Word x, uint32_t salt) {
+  // Each is uint32_t, or a vector of them.
+  template <class Word, class Salt>
+  static Word mix(Word x, Salt salt) {
     x = (x ^ (x >> 16)) * 0x7FEB352Du;
     return (x ^ (x >> 15) ^ salt) * 0x846CA68Bu;
   }

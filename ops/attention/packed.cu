@@ -1,5 +1,6 @@
 // Runs before a kernel for packed sequences: it checks their bounds, which the host cannot read
-// without waiting, and clears the rows after the last sequence. packed.py does the same on the host.
+// without waiting, and clears the rows after the last sequence. packed.py does the same on the
+// host.
 
 #include <cstdint>
 

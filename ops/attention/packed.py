@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from opbuild.errors import InputError
 from opbuild.ops.attention.protocol import Extras, Problem
+
+if TYPE_CHECKING:
+    from opbuild.cuda.kernel import Kernel
 
 Guard = Callable[[Extras, Tensor, Sequence[Tensor], Tensor | None, float], object]
 """`guard(extras, by_query, by_key, statistic, fill)` refuses bad bounds, and clears the rows after
@@ -38,6 +42,44 @@ def on_the_host(p: Problem) -> Guard:
             statistic[:, :, queries:] = fill
 
     return guard
+
+
+def on_the_gpu(p: Problem, kernel: Kernel, multiprocessors: int) -> Guard:
+    """A guard that launches packed.cu. Bad bounds fail a device-side assertion."""
+    from opbuild.cuda.launch import LATE
+
+    assert p.packed is not None
+    size = p.dtype.itemsize
+    launch = kernel.configure(multiprocessors, 256).bind(
+        p.device,
+        (LATE, p.q_len, p.packed[0]),
+        (LATE, p.kv_len, p.packed[1]),
+        (LATE, LATE),
+        (LATE, p.kv_heads * p.head_dim * size),
+        (LATE, p.kv_heads * p.value_dim * size),
+        LATE,
+        LATE,
+        p.heads,
+        p.batch,
+    )
+
+    def guard(
+        extras: Extras,
+        by_query: Tensor,
+        by_key: Sequence[Tensor],
+        statistic: Tensor | None,
+        fill: float,
+    ) -> None:
+        bounds = map(_address, extras[3:])
+        row_bytes = p.heads * by_query.size(3) * size
+        dk, dv = map(_address, by_key or (None, None))
+        launch(*bounds, by_query.data_ptr(), row_bytes, dk, dv, _address(statistic), fill)
+
+    return guard
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _end(side: str, bounds: list[int], longest: int, total: int) -> int:

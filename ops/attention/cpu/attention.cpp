@@ -1,14 +1,10 @@
-// Attention on the CPU: checks a call, cuts it into tasks and runs them on torch's threads.
+// Attention on the CPU: cuts a call into tasks and runs them on torch's threads.
 //
 // A task is some rows of one key head (task.h). When there are too few of those for the threads,
 // the keys are cut too, and the partial results are merged.
-#include <opbuild/op.h>
-#include <opbuild/parallel.h>
-
-#include <atomic>
 #include <cmath>
-#include <optional>
 
+#include "call.h"
 #include "decode.h"
 #include "panels.h"
 #include "amx_gemm.h"
@@ -17,45 +13,33 @@
 namespace attention {
 namespace {
 
-constexpr int kMaxHeadDim = 512;
-
 // How the rows and the keys of each key head are cut.
 struct Plan {
   int64_t threads, row_parts, key_parts;
 };
 
-int64_t thread_count(const Problem& p) {
-  // Waking a thread costs about as much as this many vector operations.
-  constexpr double kWorthAThread = 16384;
-  // Reading a key and a value from memory costs about as much as using them for this many rows.
-  constexpr int kRowsPerRead = 4;
-  const double work = double(p.batch * p.kv_heads) * (p.group * p.q_len + kRowsPerRead) * p.kv_len *
-                      (p.head_dim + p.value_dim + 16) / kLanes;
-  return std::clamp<double>(work / kWorthAThread, 1, opbuild::num_threads());
-}
-
-Plan make_plan(const Problem& p) {
-  const int64_t threads = thread_count(p), heads = p.batch * p.kv_heads;
+Plan make_plan(const Problem& p, int64_t threads) {
+  const int64_t heads = p.batch * p.kv_heads, keys = p.reach();
   const int64_t rows = p.group * p.q_len, vectors = ceil_div<int64_t>(rows, kLanes);
   const int64_t fewest = ceil_div<int64_t>(rows, kMaxTaskRows);
   Plan best{threads, fewest, 1};
-  if (threads == 1) return best;
+  if (threads == 1 || rows == 0) return best;
   // How long, in mean tasks, the last thread outlasts the others. Causal tasks differ in length.
-  const double straggling = p.causal ? 1.0 : 0.3;
+  const double straggling = p.triangular() ? 1.0 : 0.3;
   // Smaller tasks share out more evenly, but each reads its keys and its queries anew.
   const auto time = [&](int64_t row_parts, int64_t key_parts) {
     const double task = double(ceil_div(vectors, row_parts) * kLanes + 16) *
-                        (ceil_div(p.kv_len, key_parts) + (key_parts > 1 ? 64 : 16));
+                        (ceil_div(keys, key_parts) + (key_parts > 1 ? 64 : 16));
     return (ceil_div(heads * row_parts * key_parts, threads) + straggling) * task;
   };
   const int64_t enough = ceil_div(8 * threads, heads);
   const int64_t most =
       std::max(fewest, std::min(enough, ceil_div<int64_t>(vectors, kPanelVectors)));
   // Partial results take memory by the row, so only short queries have their keys cut.
-  const bool cut_keys = !p.causal && heads * rows <= threads * kPanelRows * 2;
+  const bool cut_keys = !p.triangular() && heads * rows <= threads * kPanelRows * 2;
   double shortest = time(fewest, 1);
   for (int64_t row_parts = fewest; row_parts <= most; ++row_parts) {
-    const int64_t limit = cut_keys ? std::min(enough / row_parts, p.kv_len / kDecodeBlock) : 1;
+    const int64_t limit = cut_keys ? std::min(enough / row_parts, keys / kDecodeBlock) : 1;
     for (int64_t key_parts = 1; key_parts <= std::max<int64_t>(limit, 1); ++key_parts) {
       const double estimate = time(row_parts, key_parts);
       if (estimate < shortest) shortest = estimate, best = {threads, row_parts, key_parts};
@@ -70,12 +54,26 @@ struct Partials {
   std::vector<Weight> weights;
 };
 
-void run_task(const Problem& p, const Plan& plan, int64_t index, Partials& partials) {
+void write_lse(const Problem& p, int64_t b, int64_t h, int64_t position, Weight weight) {
+  *reinterpret_cast<float*>(p.lse.at(b, h, position)) = weight.peak + std::log(weight.total);
+}
+
+void run_kernel(const Problem& p, const Task& task) {
   thread_local Scratch scratch;
+  if (task.row_count <= DecodeKernel::kMaxRows) return DecodeKernel(p, task, scratch).run();
+#if HAS_AMX
+  if (p.q.dtype == DType::BFloat16 && amx::available()) {
+    return PanelKernel<AmxGemm>(p, task, scratch).run();
+  }
+#endif
+  PanelKernel<VectorGemm>(p, task, scratch).run();
+}
+
+void run_task(const Problem& p, const Plan& plan, int64_t index, Partials& partials) {
   const int64_t heads = p.batch * p.kv_heads, piece = index / plan.key_parts;
   // Under the causal rule late rows take longest, so those of every head go first. Otherwise one
   // head's tasks go together, and share its keys in the cache.
-  const bool late_first = p.causal && plan.threads > 1;
+  const bool late_first = p.triangular() && plan.threads > 1;
   const int64_t head = late_first ? piece % heads : piece / plan.row_parts;
   const int64_t row_part = late_first ? plan.row_parts - 1 - piece / heads : piece % plan.row_parts;
   const int64_t b = head / p.kv_heads, kv_head = head % p.kv_heads;
@@ -87,33 +85,27 @@ void run_task(const Problem& p, const Plan& plan, int64_t index, Partials& parti
   const bool partial = plan.key_parts > 1;
 
   Row rows[kMaxTaskRows];
-  int64_t position = first / p.group, member = first % p.group;
-  for (int r = 0; r < count; ++r) {
-    const int64_t h = kv_head * p.group + member;
-    rows[r] = {p.q.at(b, h, position), p.mask.at(b, h, position),
-               partial ? reinterpret_cast<char*>(&partials.values[(slot + r) * p.value_dim])
-                       : p.out.at(b, h, position),
-               p.causal ? std::min(position + 1, p.kv_len) : p.kv_len};
-    if (++member == p.group) member = 0, ++position;
+  fill_rows(p, b, kv_head, first, count, rows);
+  for (int r = 0; partial && r < count; ++r) {
+    rows[r].out = reinterpret_cast<char*>(&partials.values[(slot + r) * p.value_dim]);
   }
-  std::fill(rows + count, rows + round_up(count, kLanes), rows[count - 1]);
-
-  const int64_t keys = rows[count - 1].key_end;
-  const Task task{rows,
-                  count,
-                  p.k.at(b, kv_head, 0),
-                  p.v.at(b, kv_head, 0),
-                  keys * key_part / plan.key_parts,
-                  keys * (key_part + 1) / plan.key_parts,
-                  partial ? DType::Float32 : p.out.dtype,
-                  partial ? &partials.weights[slot] : nullptr};
-  if (count <= DecodeKernel::kMaxRows) return DecodeKernel(p, task, scratch).run();
-#if HAS_AMX
-  if (p.q.dtype == DType::BFloat16 && amx::available()) {
-    return PanelKernel<AmxGemm>(p, task, scratch).run();
+  Weight weights[kMaxTaskRows];
+  std::fill_n(weights, round_up(count, kLanes), Weight{-kInfinity, 0.0f});
+  if (p.sinks && key_part == 0) {
+    for_rows(p, kv_head, first, count,
+             [&](int r, int64_t h, int64_t) { weights[r] = {p.sinks[h], 1.0f}; });
   }
-#endif
-  PanelKernel<VectorGemm>(p, task, scratch).run();
+  const int64_t begin = rows[0].key_begin, keys = rows[count - 1].key_end - begin;
+  run_kernel(
+      p, {rows, count, p.k.at(b, kv_head, 0), p.v.at(b, kv_head, 0),
+          begin + keys * key_part / plan.key_parts, begin + keys * (key_part + 1) / plan.key_parts,
+          partial ? DType::Float32 : p.out.dtype, weights});
+  if (partial) {
+    std::copy_n(weights, count, &partials.weights[slot]);
+  } else if (p.lse.data) {
+    for_rows(p, kv_head, first, count,
+             [&](int r, int64_t h, int64_t i) { write_lse(p, b, h, i, weights[r]); });
+  }
 }
 
 // Writes one row's result: the mean of its partial ones, each weighted by its share of the softmax.
@@ -136,8 +128,9 @@ void merge_row(const Problem& p, const Plan& plan, const Partials& partials, int
           multiply_add(share, load_part(values, 1, d, p.value_dim), sums[d / kLanes]);
     }
   }
-  char* out =
-      p.out.at(head / p.kv_heads, head % p.kv_heads * p.group + row % p.group, row / p.group);
+  const int64_t b = head / p.kv_heads, h = head % p.kv_heads * p.group + row % p.group;
+  if (p.lse.data) write_lse(p, b, h, row / p.group, {peak, total[0]});
+  char* out = p.out.at(b, h, row / p.group);
   with_float_type(p.out.dtype, [&](auto type) {
     for (int d = 0; d < p.value_dim; d += kLanes) {
       store_part(reinterpret_cast<decltype(type)*>(out), d, p.value_dim,
@@ -146,78 +139,66 @@ void merge_row(const Problem& p, const Plan& plan, const Partials& partials, int
   });
 }
 
-void run(const Problem& p) {
-  const Plan plan = make_plan(p);
-  const int64_t rows = p.batch * p.kv_heads * p.group * p.q_len;
-  const int64_t tasks = p.batch * p.kv_heads * plan.row_parts * plan.key_parts;
+// A problem, cut into tasks.
+struct Job {
+  Plan plan;
+  int64_t first_task;
   Partials partials;
-  if (plan.key_parts > 1) {
-    partials.weights.resize(rows * plan.key_parts);
-    partials.values.resize(rows * plan.key_parts * p.value_dim);
-  }
-  // Tasks are handed out as threads become free: masks and busy cores make them uneven.
-  std::atomic<int64_t> next{0};
-  opbuild::parallel_for(std::min(plan.threads, tasks), 1, [&](int64_t, int64_t) {
-    for (int64_t index; (index = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
-      run_task(p, plan, index, partials);
-    }
-  });
-  if (plan.key_parts == 1) return;
-  const int64_t grain = ceil_div<int64_t>(32768, plan.key_parts * p.value_dim);
-  opbuild::parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) merge_row(p, plan, partials, row);
-  });
-}
+};
 
-View view_of(const opbuild::Tensor& t, const char* name, std::initializer_list<int64_t> shape) {
-  OPBUILD_CHECK(t.dim() == 4, "%s must have 4 dimensions", name);
-  for (int i = 0; i < 4; ++i) {
-    OPBUILD_CHECK(t.size(i) == shape.begin()[i] && t.size(i) > 0,
-                  "dimension %d of %s is empty or does not fit the other tensors", i, name);
+void run(const std::vector<Problem>& problems) {
+  double work = 0;
+  for (const Problem& p : problems) work += work_of(p);
+  const int64_t threads = threads_for(work);
+  std::vector<Job> jobs;
+  int64_t tasks = 0;
+  for (const Problem& p : problems) {
+    // A packed sequence is cut for its share of the threads.
+    const int64_t share = work > 0 ? std::ceil(threads * (work_of(p) / work)) : 1;
+    Job& job = jobs.emplace_back(Job{make_plan(p, std::max<int64_t>(share, 1)), tasks, {}});
+    tasks += p.batch * p.kv_heads * job.plan.row_parts * job.plan.key_parts;
+    if (job.plan.key_parts == 1) continue;
+    job.partials.weights.resize(p.batch * p.kv_heads * p.rows() * job.plan.key_parts);
+    job.partials.values.resize(job.partials.weights.size() * p.value_dim);
   }
-  const int64_t size = t.element_size();
-  return {const_cast<char*>(static_cast<const char*>(t.data_ptr())),
-          t.dtype(),
-          t.stride(0) * size,
-          t.stride(1) * size,
-          t.stride(2) * size,
-          t.size(3) == 1 ? 1 : t.stride(3),
-          size};
-}
-
-bool is_float(DType dtype) {
-  return dtype == DType::Float32 || dtype == DType::Float16 || dtype == DType::BFloat16;
+  run_tasks(tasks, threads, [&](int64_t index) {
+    const auto begun = [&](const Job& job) { return job.first_task <= index; };
+    const auto job = std::partition_point(jobs.begin(), jobs.end(), begun) - 1;
+    run_task(problems[job - jobs.begin()], job->plan, index - job->first_task, job->partials);
+  });
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    const Problem& p = problems[i];
+    const Job& job = jobs[i];
+    if (job.plan.key_parts == 1) continue;
+    const int64_t grain = ceil_div<int64_t>(32768, job.plan.key_parts * p.value_dim);
+    opbuild::parallel_for(p.batch * p.kv_heads * p.rows(), grain, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) merge_row(p, job.plan, job.partials, row);
+    });
+  }
 }
 
 }  // namespace
 }  // namespace attention
 
-// Every tensor has its full four dimensions; broadcasting is a stride of 0.
-void attend(bool causal, double scale, opbuild::Tensor q, opbuild::Tensor k, opbuild::Tensor v,
-            std::optional<opbuild::Tensor> mask, opbuild::MutableTensor out) {
-  using namespace attention;
-  OPBUILD_CHECK(q.dim() == 4 && v.dim() == 4, "q and v must have 4 dimensions");
-  const int64_t batch = q.size(0), heads = q.size(1), q_len = q.size(2), head_dim = q.size(3);
-  const int64_t kv_heads = v.size(1), kv_len = v.size(2), value_dim = v.size(3);
-  Problem p;
-  p.q = view_of(q, "q", {batch, heads, q_len, head_dim});
-  p.k = view_of(k, "k", {batch, kv_heads, kv_len, head_dim});
-  p.v = view_of(v, "v", {batch, kv_heads, kv_len, value_dim});
-  p.out = view_of(out, "out", {batch, heads, q_len, value_dim});
-  if (mask) p.mask = view_of(*mask, "mask", {batch, heads, q_len, kv_len});
-  OPBUILD_CHECK(heads % kv_heads == 0, "the heads of q must be a multiple of those of k and v");
-  OPBUILD_CHECK(std::max(head_dim, value_dim) <= kMaxHeadDim, "head sizes go up to %d",
-                kMaxHeadDim);
-  OPBUILD_CHECK(is_float(q.dtype()) && k.dtype() == q.dtype() && v.dtype() == q.dtype() &&
-                    out.dtype() == q.dtype(),
-                "q, k, v and out must all be float32, float16 or bfloat16");
-  OPBUILD_CHECK(is_float(p.mask.dtype) || p.mask.dtype == DType::Bool,
-                "the mask must be bool, float32, float16 or bfloat16");
-  OPBUILD_CHECK(p.out.step == 1, "the last dimension of out must be contiguous");
-  p.batch = batch, p.kv_heads = kv_heads, p.group = heads / kv_heads;
-  p.q_len = q_len, p.kv_len = causal ? std::min(kv_len, q_len) : kv_len;
-  p.head_dim = head_dim, p.value_dim = value_dim;
-  p.causal = causal, p.scale = scale;
-  run(p);
+using attention::MaybeTensor;
+using opbuild::MutableTensor;
+using opbuild::Tensor;
+
+void attend(bool causal, double scale, Tensor q, Tensor k, Tensor v, MaybeTensor mask,
+            MutableTensor out) {
+  attention::Problem p = attention::describe(scale, q, k, v, mask, out);
+  if (causal) p.right = 0;
+  attention::run({p});
 }
 OPBUILD_EXPORT(attend);
+
+void attend_with_options(double scale, std::vector<double> numbers, Tensor q, Tensor k, Tensor v,
+                         MaybeTensor mask, MutableTensor out, std::optional<MutableTensor> lse,
+                         MaybeTensor sinks, MaybeTensor seed, MaybeTensor cu_seqlens_q,
+                         MaybeTensor cu_seqlens_k) {
+  using namespace attention;
+  Problem p = describe(scale, q, k, v, mask, out);
+  add_options(p, numbers, lse, sinks, seed);
+  run(sequences_of(p, cu_seqlens_q, cu_seqlens_k));
+}
+OPBUILD_EXPORT(attend_with_options);

@@ -118,7 +118,6 @@ class DecodeKernel {
   void start() {
     for (int r = 0; r < task_.row_count; ++r) {
       pack_rows(p_.q, task_.rows[r].query, 1, p_.head_dim, queries_ + r * head_room_, 0, 16);
-      weights_[r] = {-kInfinity, 0.0f};
     }
     for (float* q = queries_; q != queries_ + task_.row_count * head_room_; q += kLanes) {
       store(q, load(q) * p_.scale);
@@ -169,6 +168,9 @@ class DecodeKernel {
   __attribute__((noinline)) float soften(int r, int64_t key, Visible seen, float* scores) {
     const Row& row = task_.rows[r];
     const int room = round_up(seen.keys, kLanes);
+    for (int j = 0; p_.softcap && j < room; j += kLanes) {
+      store(scores + j, tanh(load(scores + j) * (1 / p_.softcap)) * p_.softcap);
+    }
     if (seen.biased) {
       with_mask_type(p_.mask.dtype, [&](auto type) {
         const auto* mask = reinterpret_cast<const decltype(type)*>(row.mask) + key * p_.mask.step;
@@ -177,9 +179,10 @@ class DecodeKernel {
         }
       });
     }
+    std::fill_n(scores, std::clamp<int64_t>(row.key_begin - key, 0, room), -kInfinity);
     std::fill(scores + std::clamp<int64_t>(row.key_end - key, 0, seen.keys), scores + room,
               -kInfinity);
-    Weight& weight = weights_[r];
+    Weight& weight = task_.weights[r];
     Vec peak = splat(weight.peak), sum = {};
     for (int j = 0; j < room; j += kLanes) peak = larger(load(scores + j), peak);
     peak = across(peak, [](Vec a, Vec b) { return larger(a, b); });
@@ -189,22 +192,30 @@ class DecodeKernel {
       store(scores + j, x);
       sum += x;
     }
+    if (p_.seed) drop(row, key, room, scores);
     const float decay = exp_nonpositive(weight.peak - offset)[0];
     weight = {peak[0], weight.total * decay + across(sum, [](Vec a, Vec b) { return a + b; })[0]};
     return decay;
   }
 
+  void drop(const Row& row, int64_t key, int room, float* weights) const {
+    Bits counter = {};
+    for (int i = 0; i < kLanes; ++i) counter[i] = row.counter + (key + i) * DropoutBits::kKeyStep;
+    for (int j = 0; j < room; j += kLanes, counter += kLanes * DropoutBits::kKeyStep) {
+      store(weights + j, load(weights + j) * dropout_factor(p_, counter, Bits{} + row.salt));
+    }
+  }
+
   void finish() {
     with_float_type(task_.out_dtype, [&](auto type) {
       for (int r = 0; r < task_.row_count; ++r) {
-        const Vec factor = normaliser(splat(weights_[r].total));
+        const Vec factor = normaliser(splat(task_.weights[r].total));
         auto* out = reinterpret_cast<decltype(type)*>(task_.rows[r].out);
         for (int d = 0; d < value_room_; d += kLanes) {
           store_part(out, d, p_.value_dim, load(sums_ + r * value_room_ + d) * factor);
         }
       }
     });
-    if (task_.weights) std::copy_n(weights_, task_.row_count, task_.weights);
   }
 
   const Problem& p_;
@@ -212,7 +223,6 @@ class DecodeKernel {
   const int head_room_, value_room_;
   const bool in_place_;
   float *queries_, *sums_, *keys_, *values_, *scores_;
-  Weight weights_[kMaxRows];
 };
 
 }  // namespace attention

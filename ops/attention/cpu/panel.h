@@ -101,6 +101,60 @@ void pack_columns(const Row* rows, int width, const char* Row::* field, int64_t 
   }
 }
 
+// scores[key][row] = the mask, for `keys` keys from `first` on.
+__attribute__((noinline)) inline void write_bias(const View& view, const Row* rows, int width,
+                                                 int64_t first, int keys, float* scores) {
+  const auto differs = [&](const Row& row) { return row.mask != rows[0].mask; };
+  const bool uniform = std::none_of(rows, rows + width, differs);
+  with_mask_type(view.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (!uniform) {
+      return pack_columns<T>(rows, width, &Row::mask, view.step, first, keys, 1.0f, scores);
+    }
+    const T* mask = reinterpret_cast<const T*>(rows[0].mask) + first * view.step;
+    for (int j = 0; j < keys; ++j) {
+      const Vec bias = splat(mask[j * view.step]);
+      for (int r = 0; r < width; r += kLanes) store(scores + j * width + r, bias);
+    }
+  });
+}
+
+// Sets to -inf the scores of keys outside each row's band.
+__attribute__((noinline)) inline void hide_outside_band(const Row* rows, int width, int64_t first,
+                                                        int keys, float* scores) {
+  for (int r = 0; r < width; r += kLanes) {
+    if (rows[r + kLanes - 1].key_begin <= first && first + keys <= rows[r].key_end) continue;
+    Vec begins = {}, ends = {};
+    for (int i = 0; i < kLanes; ++i) {
+      begins[i] = std::clamp<int64_t>(rows[r + i].key_begin - first, 0, keys);
+      ends[i] = std::clamp<int64_t>(rows[r + i].key_end - first, 0, keys);
+    }
+    const int early = begins[kLanes - 1];
+    for (int j = 0; j < early; ++j) {
+      float* line = scores + j * width + r;
+      store(line, splat(j) >= begins ? load(line) : splat(-kInfinity));
+    }
+    for (int j = ends[0]; j < keys; ++j) {
+      float* line = scores + j * width + r;
+      store(line, splat(j) < ends ? load(line) : splat(-kInfinity));
+    }
+  }
+}
+
+// Calls `visit(index, row, factor)` with dropout's factor for each vector of [key][row].
+template <class Visit>
+INLINE void for_dropout(const Problem& p, const Row* rows, int width, int64_t first, int keys,
+                        Visit visit) {
+  for (int r = 0; r < width; r += kLanes) {
+    Bits counter = {}, salt = {};
+    for (int i = 0; i < kLanes; ++i) counter[i] = rows[r + i].counter, salt[i] = rows[r + i].salt;
+    counter += uint32_t(first) * DropoutBits::kKeyStep;
+    for (int j = 0; j < keys; ++j, counter += DropoutBits::kKeyStep) {
+      visit(j * width + r, r, dropout_factor(p, counter, salt));
+    }
+  }
+}
+
 // rows[r].out[e] = sums[e][r] / total[r].
 template <class T>
 void unpack_columns(const float* sums, const float* total, int width, int length, const Row* rows,

@@ -30,9 +30,11 @@ class PanelKernel {
     const int rows = shared_ ? kRows : round_up(task.row_count, kLanes);
     // Fetching these arrays ahead gains on a Xeon, and loses on a Zen 3.
     outgrows_l2_ = kLanes == 16 && rows * (query_room_ + sum_room_) * sizeof(float) > 1 << 20;
-    scratch.reset(gemm_.scratch_floats() + block_ * kRows + rows * (query_room_ + sum_room_ + 2));
+    scratch.reset(gemm_.scratch_floats() + 2 * block_ * kRows +
+                  rows * (query_room_ + sum_room_ + 2));
     gemm_.use(scratch.take(gemm_.scratch_floats()));
     scores_ = scratch.take(block_ * kRows);
+    bias_ = p_.softcap ? scratch.take(block_ * kRows) : scores_;
     queries_ = scratch.take(rows * query_room_);
     sums_ = scratch.take(rows * sum_room_);
     peak_ = scratch.take(rows);
@@ -49,6 +51,7 @@ class PanelKernel {
       panels[i] = {task_.rows + first, std::min(last, task_.row_count) - first, last - first,
                    shared_ ? 0 : first, false};
     }
+    for (int i = 0; task_.key_begin == task_.key_end && i < count; ++i) finish(panels[i]);
     for (int64_t key = task_.key_begin; key < task_.key_end; key += block_) {
       const int keys = std::min<int64_t>(block_, task_.key_end - key);
       bool packed = false;
@@ -72,13 +75,14 @@ class PanelKernel {
   static constexpr int kRows = Gemm::kVectors * kLanes;
 
   int block_size() const {
-    const int64_t keys = task_.key_end - task_.key_begin, most = Gemm::most_keys(p_);
+    const int64_t keys = std::max<int64_t>(task_.key_end - task_.key_begin, 1);
+    const int64_t most = Gemm::most_keys(p_);
     return round_up(ceil_div(keys, ceil_div(keys, most)), Gemm::kKeyMultiple);
   }
 
   Visible visible_to(const Panel& panel, int64_t key, int keys) const {
     const int64_t before_end = panel.rows[panel.row_count - 1].key_end - key;
-    if (before_end <= 0) return {0, false};
+    if (before_end <= 0 || panel.rows[0].key_begin >= key + keys) return {0, false};
     return visible_keys(p_.mask, panel.rows, panel.row_count, key,
                         std::min<int64_t>(keys, before_end));
   }
@@ -109,8 +113,10 @@ class PanelKernel {
   }
 
   void start(const Panel& panel) {
-    std::fill_n(peak_ + panel.slot, panel.width, -kInfinity);
-    std::fill_n(total_ + panel.slot, panel.width, 0.0f);
+    const Weight* weights = task_.weights + (panel.rows - task_.rows);
+    for (int r = 0; r < panel.width; ++r) {
+      peak_[panel.slot + r] = weights[r].peak, total_[panel.slot + r] = weights[r].total;
+    }
   }
 
   template <int Vectors>
@@ -121,42 +127,27 @@ class PanelKernel {
     float* const queries = queries_ + panel.slot * query_room_;
     const bool started = std::exchange(panel.started, true);
     if (!started) start(panel), gemm_.pack_queries(panel, queries);
-    if (seen.biased) write_bias(panel, key, seen.keys);
-    gemm_.template score<Vectors>(queries, seen.keys, seen.biased, scores_, ahead_);
-    if (panel.rows[0].key_end < key + seen.keys) hide_future(panel, key, seen.keys);
+    if (seen.biased) write_bias(p_.mask, panel.rows, panel.width, key, seen.keys, bias_);
+    gemm_.template score<Vectors>(queries, seen.keys, seen.biased && !p_.softcap, scores_, ahead_);
+    if (p_.softcap) cap(seen.keys * panel.width, seen.biased);
+    hide_outside_band(panel.rows, panel.width, key, seen.keys, scores_);
     alignas(64) float decay[kRows];
     soften<Vectors>(scores_, seen.keys, peak_ + panel.slot, total_ + panel.slot, decay);
+    if (p_.seed) drop(panel, key, seen.keys);
     gemm_.template weigh<Vectors>(scores_, seen.keys, started ? decay : nullptr,
                                   sums_ + panel.slot * sum_room_, ahead_);
   }
 
-  __attribute__((noinline)) void write_bias(const Panel& panel, int64_t key, int keys) {
-    const auto differs = [&](const Row& row) { return row.mask != panel.rows[0].mask; };
-    const bool uniform = std::none_of(panel.rows, panel.rows + panel.row_count, differs);
-    with_mask_type(p_.mask.dtype, [&](auto type) {
-      using T = decltype(type);
-      if (!uniform) {
-        return pack_columns<T>(panel.rows, panel.width, &Row::mask, p_.mask.step, key, keys, 1.0f,
-                               scores_);
-      }
-      const T* mask = reinterpret_cast<const T*>(panel.rows[0].mask) + key * p_.mask.step;
-      for (int j = 0; j < keys; ++j) {
-        const Vec bias = splat(mask[j * p_.mask.step]);
-        for (int r = 0; r < panel.width; r += kLanes) store(scores_ + j * panel.width + r, bias);
-      }
-    });
+  __attribute__((noinline)) void cap(int count, bool biased) {
+    for (int i = 0; i < count; i += kLanes) {
+      const Vec capped = tanh(load(scores_ + i) * (1 / p_.softcap)) * p_.softcap;
+      store(scores_ + i, biased ? capped + load(bias_ + i) : capped);
+    }
   }
 
-  __attribute__((noinline)) void hide_future(const Panel& panel, int64_t key, int keys) {
-    for (int r = 0; r < panel.width; r += kLanes) {
-      alignas(64) float ends[kLanes];
-      for (int i = 0; i < kLanes; ++i)
-        ends[i] = std::clamp<int64_t>(panel.rows[r + i].key_end - key, 0, keys);
-      for (int j = ends[0]; j < keys; ++j) {
-        float* line = scores_ + j * panel.width + r;
-        store(line, splat(j) < load(ends) ? load(line) : splat(-kInfinity));
-      }
-    }
+  __attribute__((noinline)) void drop(const Panel& panel, int64_t key, int keys) {
+    for_dropout(p_, panel.rows, panel.width, key, keys,
+                [&](int i, int, Vec factor) { store(scores_ + i, load(scores_ + i) * factor); });
   }
 
   void finish(const Panel& panel) {
@@ -169,7 +160,7 @@ class PanelKernel {
       unpack_columns<decltype(type)>(sums, total_ + panel.slot, panel.width, p_.value_dim,
                                      panel.rows, panel.row_count);
     });
-    for (int r = 0; task_.weights && r < panel.row_count; ++r) {
+    for (int r = 0; r < panel.row_count; ++r) {
       task_.weights[panel.rows - task_.rows + r] = {peak_[panel.slot + r], total_[panel.slot + r]};
     }
   }
@@ -182,7 +173,7 @@ class PanelKernel {
   bool outgrows_l2_;
   Gemm gemm_;
   Lookahead ahead_;
-  float *scores_, *queries_, *sums_, *peak_, *total_;
+  float *scores_, *bias_, *queries_, *sums_, *peak_, *total_;
 };
 
 }  // namespace attention

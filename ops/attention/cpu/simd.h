@@ -97,6 +97,15 @@ INLINE Vec exp_nonpositive(Vec x) {
   return p * (Vec)((Bits)rounded << 23);
 }
 
+// Near zero, Lambert's continued fraction keeps the digits that 1 - e^-2x would lose.
+INLINE Vec tanh(Vec x) {
+  const Bits sign = (Bits)x & 0x80000000u;
+  const Vec size = (Vec)((Bits)x ^ sign), e = exp_nonpositive(-2.0f * size), s = x * x;
+  const Vec above = size < 1.0f ? size * ((s + 105.0f) * s + 945.0f) : 1.0f - e;
+  const Vec below = size < 1.0f ? (15.0f * s + 420.0f) * s + 945.0f : 1.0f + e;
+  return (Vec)((Bits)(above / below) ^ sign);
+}
+
 // Lane i of the result is lane Pick::of(i) of `a` followed by `b`.
 template <class Pick, int... I>
 INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, I...>) {

@@ -7,9 +7,15 @@
 
 #include <vector>
 
+#include "../dropout.h"
 #include "elements.h"
 
 namespace attention {
+
+using opbuild::attention::DropoutBits;
+
+constexpr int kMaxHeadDim = 512;
+constexpr int64_t kUnbounded = int64_t(1) << 60;
 
 // A tensor of [batch, heads, positions, elements].
 struct View {
@@ -24,20 +30,72 @@ struct View {
   }
 };
 
+// protocol.py says what the options mean. A packed sequence is a problem of its own.
 struct Problem {
-  View q, k, v, mask, out;  // mask.data is null without a mask.
+  View q, k, v, mask, out, lse;  // The data of the mask and of lse may be null.
   int64_t batch, kv_heads, group, q_len, kv_len;
   int head_dim, value_dim;
-  bool causal;
   float scale;
+  bool lower_right = false;
+  int64_t left = kUnbounded, right = kUnbounded;
+  float softcap = 0;  // Zero for none.
+  const float* sinks = nullptr;
+  const int32_t* seed = nullptr;
+  uint32_t dropout_threshold = 0;
+  float dropout_scale = 1;
+  int64_t sequence = 0, first_query = 0, first_key = 0;  // Its place among packed ones.
+
+  int64_t rows() const { return group * q_len; }
+  int64_t shift() const { return lower_right ? kv_len - q_len : 0; }
+  // Whether late rows see many more keys than early ones.
+  bool triangular() const { return right == 0 && left >= q_len && shift() < q_len; }
+  // How many keys its queries see between them, at most.
+  int64_t reach() const {
+    return std::min(kv_len, q_len + std::min(left, lower_right ? kv_len : 0) + right);
+  }
 };
 
 struct Row {
   const char* query;
   const char* mask;  // At key 0.
   char* out;
-  int64_t key_end;  // Keys from here on are hidden by the causal rule.
+  int64_t key_begin, key_end;  // Other keys are outside its band. Neither falls from row to row.
+  uint32_t counter, salt;      // For dropout, at key 0.
 };
+
+// Calls `visit(r, head, position)` for `count` rows of a key head from `first` on.
+template <class Visit>
+INLINE void for_rows(const Problem& p, int64_t kv_head, int64_t first, int count, Visit visit) {
+  int64_t position = first / p.group, member = first % p.group;
+  for (int r = 0; r < count; ++r) {
+    visit(r, kv_head * p.group + member, position);
+    if (++member == p.group) member = 0, ++position;
+  }
+}
+
+// Describes those rows, and pads them to whole vectors with copies of the last.
+inline void fill_rows(const Problem& p, int64_t b, int64_t kv_head, int64_t first, int count,
+                      Row* rows) {
+  const int64_t shift = p.shift();
+  for_rows(p, kv_head, first, count, [&](int r, int64_t h, int64_t i) {
+    rows[r] = {p.q.at(b, h, i),
+               p.mask.at(b, h, i),
+               p.out.at(b, h, i),
+               std::clamp<int64_t>(i + shift - p.left, 0, p.kv_len),
+               std::clamp<int64_t>(i + shift + p.right + 1, 0, p.kv_len),
+               0,
+               0};
+    if (!p.seed) return;
+    const auto bits = DropoutBits::of(p.seed, (p.sequence + b) * p.kv_heads * p.group + h);
+    rows[r].counter = bits.counter(i, 0), rows[r].salt = bits.salt;
+  });
+  std::fill(rows + count, rows + round_up(count, kLanes), rows[count - 1]);
+}
+
+// What dropout multiplies weights by.
+INLINE Vec dropout_factor(const Problem& p, Bits counter, Bits salt) {
+  return DropoutBits::mix(counter, salt) >= p.dropout_threshold ? splat(p.dropout_scale) : Vec{};
+}
 
 // What softmax knows of a row after some keys: the largest score, and the sum of e^(score - peak).
 struct Weight {
@@ -50,7 +108,7 @@ struct Task {
   const char *keys, *values;  // At key 0.
   int64_t key_begin, key_end;
   DType out_dtype;
-  Weight* weights;  // One a row, when other tasks take the rest of the keys; else null.
+  Weight* weights;  // One a row: from its sink, or empty, and then after this task's keys.
 };
 
 // The most keys that a kernel takes at a time.
@@ -87,9 +145,9 @@ class Scratch {
     used_ = 0;
   }
 
-  float* take(int floats) {
+  float* take(int64_t floats) {
     float* piece = lines_[used_].floats;
-    used_ += ceil_div(floats, 16);
+    used_ += ceil_div<int64_t>(floats, 16);
     return piece;
   }
 

@@ -5,6 +5,7 @@ import math
 import platform
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from opbuild.builders.cpu.attention import AttentionBuilder
 from opbuild.errors import InputError, UnsupportedError
 from opbuild.ops.attention import Attention
 from opbuild.ops.attention.cpu import CpuKernels
+from tests.ops.attention import harness
 from tests.ops.attention.cases import (
     DTYPES,
     HEAD_DIMS,
@@ -42,15 +44,26 @@ class PlainVectors(AttentionBuilder):
 
 
 @pytest.fixture(scope="module", params=[4, 8, 16], ids=["portable", "avx2", "avx512"])
-def kernels(request):
+def build(request):
     needs = {4: set(), 8: AVX2, 16: AVX512}[request.param]
     builder = AttentionBuilder() if needs <= builder_module.cpu_features() else PlainVectors()
-    return builder.kernels(LANES=request.param)
+    return partial(builder.kernels, LANES=request.param)
 
 
 @pytest.fixture(scope="module")
-def attention(kernels):
-    return Attention("cpu-under-test", CpuKernels("test", kernels.attend), "cpu").attention
+def kernels(build):
+    return build()
+
+
+@pytest.fixture(scope="module")
+def op(build, kernels):
+    backward = cache(partial(build, BACKWARD=1))
+    return Attention("cpu-under-test", CpuKernels("test", kernels, backward), "cpu")
+
+
+@pytest.fixture(scope="module")
+def attention(op):
+    return op.attention
 
 
 @pytest.fixture
@@ -71,6 +84,53 @@ def test_random_bfloat16_calls_match_float64(attention):
     for seed in range(2000, 2060):
         call = random_call(seed, longest=280, dtypes=[torch.bfloat16])
         check_against_float64(attention(*call), call)
+
+
+def test_random_options_and_gradients_match_float64(op):
+    for seed in range(60):
+        longest, head_dims = (300, (8, 33)) if seed % 6 == 0 else (90, (1, 16, 40, 64, 200))
+        case = harness.random_case(seed, longest=longest, head_dims=head_dims)
+        harness.check(op, case, kernels="cpu")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        partial(harness.make_case, 1, 1, 700, 300, 16, dropout=0.1),
+        partial(harness.make_case, 1, 3, 420, 420, 16, kv_heads=1, window=(70, 0)),
+        partial(
+            harness.make_case, 3, 2, 200, 200, 8, mask="additive", mask_shape=(200,), mask_grad=True
+        ),
+        partial(harness.make_packed, [400, 0, 3, 90], [300, 8, 0, 99], 2, 16, causal="lower_right"),
+        partial(
+            harness.make_case,
+            1,
+            2,
+            2,
+            5000,
+            causal="lower_right",
+            window=(3000, 0),
+            sinks=True,
+            dropout=0.1,
+            return_lse=True,
+        ),
+    ],
+    ids=["one head", "window", "shared bias", "packed", "decoding"],
+)
+def test_threads_share_out_options_and_gradients_and_repeat_their_bits(op, threads, case):
+    case = case()
+    threads(5)
+    first, second = (harness.results(partial(harness.call, op), case) for _ in range(2))
+    threads(1)
+    harness.compare(first, case)
+    torch.testing.assert_close(second, first, atol=0, rtol=0)
+
+
+def test_a_cap_is_accurate_over_the_range_of_tanh(attention):
+    x = torch.logspace(-6, 2, 4096).view(-1, 32, 1, 1) * torch.tensor([1, -1] * 16).view(32, 1, 1)
+    one = torch.ones(1, 1, 1, 1)
+    _, lse = attention(x, one, one, softcap=1.0, return_lse=True)
+    assert (lse / x[..., 0].double().tanh() - 1).abs().max() <= 3 * torch.finfo(torch.float32).eps
 
 
 def test_random_decoding_calls_match_float64(attention):
@@ -219,11 +279,17 @@ def test_the_kernel_refuses_tensors_that_would_take_it_out_of_bounds(kernels):
             kernels.attend(False, 1.0, *(good | bad).values())
 
 
-def test_memory_does_not_grow_with_the_square_of_the_length():
+@pytest.mark.parametrize("backward", [False, True])
+def test_memory_does_not_grow_with_the_square_of_the_length(backward):
     def kilobytes(field):
         return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
-    attention = AttentionBuilder().load().attention
+    op = AttentionBuilder().load()
+
+    def attention(q, *rest):
+        out = op.attention(q.requires_grad_(backward), *rest)
+        return backward and out.backward(out.detach())
+
     call = make_call(1, 1, 16384, 16384, 8, causal=True)
     attention(*make_call())
     try:
@@ -233,7 +299,9 @@ def test_memory_does_not_grow_with_the_square_of_the_length():
     before = kilobytes("VmRSS")
     attention(*call)
     # The scores would take 1 GiB.
-    assert kilobytes("VmHWM") - before < 4096 + 256 * torch.get_num_threads()
+    assert (
+        kilobytes("VmHWM") - before < (8192 if backward else 4096) + 256 * torch.get_num_threads()
+    )
 
 
 @pytest.mark.parametrize(
@@ -257,4 +325,4 @@ def test_a_host_without_avx2_runs_the_portable_kernel_and_refuses_the_others(mon
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the wider variants are for x86-64")
 def test_every_variant_builds_on_any_host():
     builder = AttentionBuilder()
-    assert len({builder.build(**variant) for variant in builder.variants()}) == 3
+    assert len({builder.build(**variant) for variant in builder.variants()}) == 6

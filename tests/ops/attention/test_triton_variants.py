@@ -80,7 +80,7 @@ def test_with_jit_forbidden_a_bundle_serves_every_call(capability):
         assert "general" not in kernels.plan(problem).name
 
 
-@pytest.mark.parametrize(("archs", "count"), [("8.0", 1), ("8.0;9.0", 2)])
+@pytest.mark.parametrize(("archs", "count"), [("8.0", 2), ("8.0;9.0", 4)])
 def test_hoppers_kernels_are_bundled_only_for_hopper(monkeypatch, archs, count):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", archs)
     assert len(AttentionBuilder().parts()) == count
