@@ -174,6 +174,25 @@ def spatial(a: Accelerator) -> str:
     return source
 
 
+def diffusion_transformer(a: Accelerator) -> str:
+    """The fused pieces of diffusion transformers match the portable op."""
+    op, member, source = loaded(a, "diffusion_transformer")
+    portable = load_op("diffusion_transformer", portable=True)
+    for new in Inputs.for_each_dtype(a):
+        x, each, weight = new(2, 9, 128), new(2, 1, 128), new(128, 128) / 11
+        heads = {"norm": new(64), "rotary": new(9, 32, 2).float()}
+        epilogues: list[dict[str, Any]] = [{"gelu": True}, {"gate": each, "residual": x}, heads]
+        linears = [op.Linear(x, w, **epilogue) for epilogue in epilogues for w in (weight, None)]
+        calls: dict[str, dict[str, Any]] = {
+            "norms": {"layers": [op.Norm(x, each, each)]},
+            "linears": {"layers": linears},
+            "modulations": {"x": each[:, 0], "weights": [weight] * 2},
+        }
+        for method, call in calls.items():
+            expect_like_portable((op, portable), method, call, new, member)
+    return source
+
+
 def deepcompile(a: Accelerator) -> str:
     """On one rank, a gather gives the weight and a reduction gives its gradient."""
     handle, member, source = loaded(a, "deepcompile")

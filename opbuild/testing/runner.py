@@ -43,6 +43,7 @@ _CHECKS: dict[str, Callable[[Accelerator], str | None]] = {
     "ops.workspace": op_checks.workspace,
     "ops.inference": op_checks.inference,
     "ops.spatial_inference": op_checks.spatial,
+    "ops.diffusion_transformer": op_checks.diffusion_transformer,
     "ops.deepcompile": op_checks.deepcompile,
 }
 

@@ -154,6 +154,7 @@ def skewed(right):
 @pytest.mark.parametrize(
     ("name", "method"),
     [("inference", method) for method in ("linear", "dequantize", "split_heads", "rotate_append")]
+    + [("diffusion_transformer", method) for method in ("norms", "linears", "modulations")]
     + [
         ("spatial_inference", method)
         for method in (
