@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opbuild.authoring.builder import CUDAOpBuilder
+from opbuild.authoring.nvrtc_builder import NVRTCOpBuilder
 from opbuild.ops import op_source
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _BUNDLED_HEAD_SIZES = (40, 64, 72, 80, 128, 160, 512)
 
 
-class HopperAttentionBuilder(CUDAOpBuilder):
+class HopperAttentionBuilder(NVRTCOpBuilder):
     """A part of `AttentionBuilder`: one variant for each tiling and dtype."""
 
     NAME = "hopper_attention"

@@ -5,8 +5,9 @@
 // runs on across tasks: a task's last values go with the next one's first scores.
 #pragma once
 
+#include "key_mask.cuh"
 #include "partials.cuh"
-#include "softmax.cuh"
+#include "result.cuh"
 
 namespace hopper {
 
@@ -15,20 +16,21 @@ class Consumer {
   DEVICE Consumer(const Params& p, int warp) : p(p), warp(warp) {}
 
   DEVICE void run() {
+    if (!open_task()) return;
     if (group() == kGroups - 1) pass_turn();
-    open_task();
     first_scores();
     for (;;) {
-      add_other_half();
+      complete_scores();
       careful_softmax<true>(weights);
+      apply_dropout(weights);
       if (kQueryStages > 1 && storing >= 0) release_queries(storing);
       other_blocks();
 
       const int stage = queries.stage(), ending = flags;
-      const bool last = ending & kLastTask;
       queries.advance();
+      bool last = ending & kLastTask;
+      if (kQueryStages > 1 && !last) last = !open_task();
       if (kQueryStages > 1 && !last) {
-        open_task();
         last_values_and_first_scores(ending & kKeepsKeys);
       } else {
         last_values(ending & kKeepsKeys);
@@ -38,7 +40,7 @@ class Consumer {
       storing = stage;
       if constexpr (kQueryStages == 1) {
         release_queries(stage);
-        open_task();
+        if (!open_task()) break;
         first_scores();
       }
     }
@@ -51,17 +53,19 @@ class Consumer {
  private:
   // The pipeline
 
-  DEVICE void open_task() {
+  DEVICE bool open_task() {
     mbarrier_wait(full(kQueryPairs + queries.stage()), queries.parity());
     const Task& task = task_in(queries.stage());
     block = uniform(task.begin);
     end = uniform(task.end);
     first_masked = uniform(task.first_masked);
+    first_clear = kDealt ? uniform(task.first_clear) : 0;
     flags = uniform(task.flags);
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) {
-      ldmatrix(held + 4 * step, own_rows(queries.stage(), step));
+      ldmatrix(held + 4 * step, own_rows(warp, queries.stage(), step));
     }
+    return is_task(flags);
   }
 
   DEVICE void first_scores() {
@@ -78,8 +82,10 @@ class Consumer {
       while (++block < end) {
         step(weights, spare);
         if (++block == end) {
+          // Not a plain copy, which ptxas would move out of this branch and into every step.
+          const uint32_t zero = uniform(0);
 #pragma unroll
-          for (int i = 0; i < kKeys / 4; ++i) weights[i] = spare[i];
+          for (int i = 0; i < kKeys / 4; ++i) weights[i] = spare[i] ^ (COPY ? 0 : zero);
           break;
         }
         step(spare, weights);
@@ -94,17 +100,22 @@ class Consumer {
     start_both(previous);
     take_scores<1>(false);
     if constexpr (!kOverlap) take_values(false);
-    add_other_half();
-    const bool kept = block < first_careful && softmax.attempt(s, next, p.scale);
+    complete_scores();
+    const bool plain = index() < first_careful && index() >= first_plain && !biased();
+    const bool kept = plain && softmax.attempt(s, next, p.scale, unit(p));
     if constexpr (kOverlap) take_values(false);
     if (!kept) careful_softmax<false>(next);
+    apply_dropout(next);
   }
 
   template <bool First>
   DEVICE void careful_softmax(Weights& w) {
-    mask_if_needed();
-    softmax.update<First>(s, w, o, p.scale);
-    first_careful = uniform(softmax.may_attempt(p.scale) ? first_masked : 0);
+    apply_masks();
+    const bool leapt = softmax.update<First>(s, w, o, unit(p));
+    first_careful = uniform(softmax.may_attempt(unit(p)) ? first_masked : 0);
+    // Where the maximum has leapt once it tends to again, and a failed attempt is dear.
+    if (First) first_plain = first_clear;
+    else if (leapt && !at_edge()) first_plain = index() + WARY;
   }
 
   DEVICE void last_values_and_first_scores(bool keep_values) {
@@ -160,6 +171,7 @@ class Consumer {
 
   template <int StillRunning>
   DEVICE void take_scores(bool keep_keys) {
+    if constexpr (kKeyMask) note = uniform(note_in(keys.stage()));
     wgmma_wait<StillRunning>();
     pin(s);
     if (!keep_keys) kJoint ? keys.advance() : release(kKeyPairs, keys);
@@ -176,7 +188,7 @@ class Consumer {
   // go on to the same weights.
   DEVICE void send_own_half() {
     if constexpr (kPaired) {
-      const int pair = kInboxPairs + warp, other = half() ^ 1;
+      const int pair = kInboxPairs + warp, other = half_of_head() ^ 1;
       const uint32_t inbox = shared(kInboxesAt + warp * kInboxBytes + lane() * 16);
       if (elect_one()) mbarrier_expect_tx(full(pair), kInboxBytes);
       mbarrier_wait(empty(pair), inbox_parity ^ 1);
@@ -198,26 +210,35 @@ class Consumer {
         s[4 * i] += x.x, s[4 * i + 1] += x.y, s[4 * i + 2] += x.z, s[4 * i + 3] += x.w;
       }
       __syncwarp();
-      mbarrier_arrive_remote(mapa(empty(kInboxPairs + warp), half() ^ 1));
+      mbarrier_arrive_remote(mapa(empty(kInboxPairs + warp), half_of_head() ^ 1));
     }
   }
 
-  // The edges
+  // From scores to logits
 
-  DEVICE void mask_if_needed() {
-    if (block < first_masked) return;
-    const int first_key = block * kKeys, first_column = first_key + lane() % 4 * 2;
-    int limit[2] = {p.key_count - first_column, p.key_count - first_column};
-    if (p.causal) {
-      const int row = task_in(queries.stage()).row + 16 * warp + lane() / 4;
-      limit[0] = min(limit[0], row + 1 - first_column);
-      limit[1] = min(limit[1], row + 9 - first_column);
-    }
-    if (!p.causal && p.key_count - first_key >= kKeys - 16) {
-      mask<kKeySteps - 1>(s, limit);
-    } else {
-      mask<0>(s, limit);
-    }
+  DEVICE void complete_scores() {
+    add_other_half();
+    if constexpr (kSoftcap) cap(s, p.cap_scale);
+  }
+
+  // Which block of the keys is in hand. With a mask over keys, `block` counts visible ones only.
+  DEVICE int index() const { return kKeyMask ? Note{note}.index() : block; }
+  DEVICE bool biased() const { return kKeyMask && Note{note}.biased(); }
+  DEVICE bool at_edge() const {
+    return index() >= first_masked || (kDealt && index() < first_clear);
+  }
+
+  DEVICE void apply_masks() {
+    if constexpr (kKeyMask) add_bias(s, kBiasesAt + Note{note}.slot() * kBiasBytes, p.scale * kLn2);
+    if (at_edge()) hide(s, p, task_in(queries.stage()), warp, index());
+  }
+
+  DEVICE void apply_dropout(Weights& w) {
+#if DROPOUT
+    const Task& task = task_in(queries.stage());
+    drop(w, task.dropout, task.row + own_row(warp), index() * kKeys + own_column(),
+         p.dropout_threshold);
+#endif
   }
 
   DEVICE void finish(int stage, int task_flags) {
@@ -227,40 +248,10 @@ class Consumer {
     for (int helper = 1, count = uniform(task.helpers); helper <= count; ++helper) {
       fold_partial(p, worker(p) + helper, warp, softmax, o);
     }
-    // The result leaves through the rows that its queries came in by.
-    const float by[2] = {softmax.normaliser(0), softmax.normaliser(1)};
-    const auto pair = [&](int i) { return pack(o[2 * i] * by[i % 2], o[2 * i + 1] * by[i % 2]); };
-#pragma unroll
-    for (int step = 0; step < kWidth / 16; ++step) {
-      stmatrix(own_rows(stage, step), pair(4 * step), pair(4 * step + 1), pair(4 * step + 2),
-               pair(4 * step + 3));
-    }
-    if constexpr (kWidth % 16 != 0) {
-      stmatrix(own_rows(stage, kWidth / 16), pair(kWidth / 4 - 2), pair(kWidth / 4 - 1));
-    }
-    fence_proxy_async();
-    const int row = uniform(task.row) + 16 * warp;
-    const int head = uniform(task.head), batch = uniform(task.batch);
-    __syncwarp();
-    if (elect_one()) {
-      const uint32_t from = shared(kQueriesAt + stage * kQueryBytes + 16 * warp * kRowBytes);
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        tma_store(p.out, from + panel * kQueryPanelBytes, half() * kWidth + panel * kPanel, row,
-                  head, batch);
-      }
-      tma_store_commit();
-    }
+    store_result(p, task, warp, stage, softmax, o);
   }
 
   // Buffers and turns
-
-  // This lane's address for moving the warp's 16 rows, columns 16 * step onwards, as 8x8 matrices.
-  DEVICE uint32_t own_rows(int stage, int step) const {
-    const uint32_t offset = swizzled((16 * warp + lane() % 16) * kRowBytes + lane() / 16 * 16);
-    return shared(kQueriesAt + stage * kQueryBytes + step * 16 / kPanel * kQueryPanelBytes) +
-           (offset ^ step * 16 % kPanel * 2);
-  }
 
   DEVICE void wait_for(int pairs, const Ring<kStages>& ring) {
     mbarrier_wait(full(pairs + ring.stage()), ring.parity());
@@ -288,7 +279,6 @@ class Consumer {
   }
 
   DEVICE int group() const { return warp / 4; }
-  static DEVICE int lane() { return threadIdx.x % 32; }
 
   const Params& p;
   const int warp;
@@ -296,7 +286,8 @@ class Consumer {
   Ring<kStages> keys, values;
   uint32_t inbox_parity = 0;
   int storing = -1;  // The stage of queries that the previous task's result is leaving from.
-  int block, end, first_masked, first_careful, flags;
+  int block, end, first_clear, first_masked, flags, note;
+  int first_plain, first_careful;  // The blocks between are attempted.
 
   uint32_t held[kHeldSteps ? 4 * kHeldSteps : 1];  // The queries' first columns.
   Scores s;

@@ -1,10 +1,28 @@
 // The variant's constants, the launch's parameters and the map of shared memory.
-// tiling.py says what each macro means, and repeats the size of shared memory.
+// tiling.py says what each macro means.
 #pragma once
 
+#include <opbuild/sm90/ring.cuh>
 #include <opbuild/sm90/wgmma.cuh>
 
+#include "../dropout.h"
+
 #define DEVICE OPBUILD_DEVICE
+#ifndef COPY
+#define COPY 0
+#endif
+#ifndef LEAP
+#define LEAP 4
+#endif
+#ifndef WARY
+#define WARY 32
+#endif
+#ifndef SECTION
+#define SECTION 12
+#endif
+#ifndef LEAD
+#define LEAD 2
+#endif
 
 namespace hopper {
 
@@ -29,6 +47,13 @@ constexpr int kPanel = PANEL;
 constexpr bool kPaired = PAIRED;
 constexpr bool kOverlap = OVERLAP;
 constexpr bool kJoint = JOINT;
+constexpr bool kDealt = DEALT;
+constexpr bool kKeyMask = KEY_MASK;
+constexpr bool kPacked = PACKED;
+constexpr bool kSoftcap = SOFTCAP;
+constexpr bool kDropout = DROPOUT;
+
+constexpr float kLog2e = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 
 constexpr int kRows = 64 * kGroups;
 constexpr int kWarps = 4 * kGroups;  // That compute; one more warpgroup loads.
@@ -46,36 +71,91 @@ constexpr int kKeyPanelBytes = kKeys * kRowBytes;
 constexpr int kQueryBytes = kPanels * kQueryPanelBytes;
 constexpr int kKeyBytes = kPanels * kKeyPanelBytes;
 constexpr int kInboxBytes = 16 * kKeys * 4;  // One warp's scores.
+constexpr int kBiasBytes = 4 * kKeys;
 
 static_assert(kWidth % 8 == 0 && kWidth <= 256 && kKeys % 16 == 0 && kKeys <= 256);
 static_assert(kPanel == 16 || kPanel == 32 || kPanel == 64);
 static_assert(kHeldSteps <= kWidthSteps && (!kPaired || kWidth % kPanel == 0));
+static_assert(kDealt || !(kKeyMask || kPacked));
 
+// What a plain call reads comes first: each further line of the constant cache is another miss.
 struct Params {
   CUtensorMap q, k, v, out;
-  float scale;  // Times log2(e).
-  int key_count;
-  int causal;
+  float scale;    // Times log2(e).
+  int key_count;  // Of all sequences together, if they are packed.
+  int banded;
+  int needs_lse;  // For `lse` or for `sinks`.
   Divisor key_blocks, tiles_per_head, heads, heads_per_key_head;
   int tiles, workers;
   int shared_tiles, share, longer_shares;  // See schedule.cuh.
   int run;
-  float4* partials;  // See partials.cuh.
+  uint64_t token;  // See partials.cuh.
+  float4* partials;
   uint64_t* flags;
-  uint64_t token;
+  int left, right;  // The band: query i sees keys i - left to i + right.
+  int query_count;
+  int draws;        // See dealer.cuh.
+  int lower_right;  // For packed sequences. Others have their shift in the band.
+  int table_batch_stride, table_head_stride;
+  float cap_scale;  // Turns a score into the argument of tanh.
+  uint32_t dropout_threshold;
+  float dropout_scale;
+  const int* table;  // Of key_mask.cuh or packed.cuh.
+  float* lse;
+  const float* sinks;
+  const int32_t* seed;
+};
+
+// A sequence's rows among all that are packed.
+struct Span {
+  int end, length;
 };
 
 // Some query rows of one head against a range of key blocks.
 struct alignas(16) Task {
   int begin, end;
-  int first_masked;  // No earlier block has a key that a row must not see.
+  int first_masked;  // No earlier block reaches past the band's right edge, or the last key.
   int flags;
   int row, head, batch;
   int helpers;  // How many of the following workers hold the rest of these rows' keys.
+#if DEALT
+  int first_clear;  // No block from this one on reaches past the band's left edge.
+#else
+  static constexpr int first_clear = 0;
+#endif
+#if PACKED
+  Span packed_queries, packed_keys;
+  DEVICE Span queries(const Params&) const { return packed_queries; }
+  DEVICE Span keys(const Params&) const { return packed_keys; }
+#else
+  DEVICE Span queries(const Params& p) const { return {p.query_count, p.query_count}; }
+  DEVICE Span keys(const Params& p) const { return {p.key_count, p.key_count}; }
+#endif
+#if DROPOUT
+  opbuild::attention::DropoutBits dropout;
+#endif
+
+  // Where the first row stands among the keys, for the band.
+  DEVICE int position(const Params& p) const {
+    return kPacked && p.lower_right ? row + keys(p).length - queries(p).length : row;
+  }
 };
 constexpr int kLastTask = 1;
 constexpr int kKeepsKeys = 2;  // The next task uses the same, single block of keys.
 constexpr int kHelps = 4;      // The result is a partial one, for another worker to finish.
+constexpr int kNoTask = 8;     // The one before turned out to be the last.
+
+DEVICE bool is_task(int flags) { return !kDealt || !(flags & kNoTask); }
+
+// TMA's coordinates for a row of a sequence. The map of packed sequences has a last dimension that
+// moves its rows along, so that they end where the sequence does: TMA then reads zeros after the
+// sequence, and writes nothing there.
+struct Place {
+  int row, head, batch;
+};
+DEVICE Place place(int row, int head, int batch, Span span, int total) {
+  return kPacked ? Place{total - span.length + row, head, span.end} : Place{row, head, batch};
+}
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
 
@@ -83,15 +163,19 @@ constexpr int kQueriesAt = 0;
 constexpr int kKeysAt = kQueriesAt + kQueryStages * kQueryBytes;
 constexpr int kValuesAt = kKeysAt + kStages * kKeyBytes;
 constexpr int kInboxesAt = kValuesAt + kStages * kKeyBytes;
-constexpr int kTasksAt = kInboxesAt + (kPaired ? kWarps * kInboxBytes : 0);
-constexpr int kBarriersAt = kTasksAt + kQueryStages * sizeof(Task);
+constexpr int kBiasesAt = kInboxesAt + (kPaired ? kWarps * kInboxBytes : 0);
+constexpr int kBiasSlots = kKeyMask ? 2 * kStages : 0;  // A bias is read after its keys are freed.
+constexpr int kNotesAt = kBiasesAt + kBiasSlots * kBiasBytes;
+constexpr int kTasksAt = kNotesAt + (kKeyMask ? 16 * kStages : 0);
+constexpr int kBarriersAt = kTasksAt + (kQueryStages + kDealt) * sizeof(Task);
 
 // Each buffer has a pair of barriers: "full", then "empty".
 constexpr int kQueryPairs = 0;
 constexpr int kKeyPairs = kQueryPairs + kQueryStages;
 constexpr int kValuePairs = kKeyPairs + (kJoint ? 0 : kStages);
 constexpr int kInboxPairs = kValuePairs + kStages;
-constexpr int kPairs = kInboxPairs + (kPaired ? kWarps : 0);
+constexpr int kDealerPair = kInboxPairs + (kPaired ? kWarps : 0);
+constexpr int kPairs = kDealerPair + kDealt;
 constexpr int kSharedBytes = kBarriersAt + 16 * kPairs;
 static_assert(kSharedBytes <= 227 * 1024);
 
@@ -101,19 +185,7 @@ DEVICE uint32_t shared(int offset) {
 DEVICE uint32_t full(int pair) { return shared(kBarriersAt + 16 * pair); }
 DEVICE uint32_t empty(int pair) { return full(pair) + 8; }
 DEVICE Task& task_in(int stage) { return reinterpret_cast<Task*>(shared_memory + kTasksAt)[stage]; }
-
-// A position in a ring of buffers.
-template <int Stages>
-struct Ring {
-  static constexpr bool kWraps = (Stages & (Stages - 1)) == 0;  // A counter's bits will do.
-  uint32_t position = 0, lap = 0;
-
-  DEVICE int stage() const { return kWraps ? position % Stages : position; }
-  DEVICE uint32_t parity() const { return kWraps ? position / Stages % 2 : lap; }
-  DEVICE void advance() {
-    if (++position == Stages && !kWraps) position = 0, lap ^= 1;
-  }
-};
+DEVICE int& note_in(int stage) { return reinterpret_cast<int*>(shared_memory + kNotesAt)[stage]; }
 
 // Where columns 16 * step onwards start, in the first row of a tile.
 DEVICE constexpr int step_offset(int step, int panel_bytes) {
@@ -136,7 +208,8 @@ DEVICE uint32_t pack(float low, float high) {
 
 // Which half of the head this block holds, and which worker it is part of. Workers count down, so
 // that one only ever waits for blocks that the GPU started before it.
-DEVICE int half() { return kPaired ? blockIdx.x % 2 : 0; }
+DEVICE int half_of_head() { return kPaired ? blockIdx.x % 2 : 0; }
 DEVICE int worker(const Params& p) { return p.workers - 1 - int(blockIdx.x / kCluster); }
+DEVICE int lane() { return threadIdx.x % 32; }
 
 }  // namespace hopper

@@ -2,7 +2,7 @@
 //
 // Each warp of a helper leaves its registers in scratch memory and raises a flag. The same warp of
 // the worker that holds the tile's first keys folds them in, in a fixed order, so results repeat.
-// A raised flag holds the launch's random token and is lowered once read, so scratch needs no
+// A raised flag holds a random token and is lowered once read, so scratch needs no
 // clearing, on a first call or on the replay of a graph.
 #pragma once
 
@@ -13,7 +13,7 @@ namespace hopper {
 constexpr int kPartialVectors = 32 * (kWidth / 8 + 1);  // Of one warp.
 
 DEVICE int partial_slot(int worker, int warp) {
-  return (worker * kCluster + half()) * kWarps + warp;
+  return (worker * kCluster + half_of_head()) * kWarps + warp;
 }
 
 DEVICE void leave_partial(const Params& p, int warp, const Softmax& softmax, const Output& o) {
@@ -40,8 +40,8 @@ DEVICE void fold_partial(const Params& p, int helper, int warp, Softmax& softmax
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const float top = fmaxf(softmax.reference[row], reference[row]);
-    mine[row] = ex2((softmax.reference[row] - top) * p.scale);
-    theirs[row] = ex2((reference[row] - top) * p.scale);
+    mine[row] = ex2((softmax.reference[row] - top) * unit(p));
+    theirs[row] = ex2((reference[row] - top) * unit(p));
     softmax.reference[row] = top;
     softmax.sum[row] = softmax.sum[row] * mine[row] + sum[row] * theirs[row];
   }

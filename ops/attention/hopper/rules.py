@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 
 import torch
 
-from opbuild.ops.attention.hopper.tiling import Launch, Tiling, ceil_div
-from opbuild.ops.attention.protocol import Problem, Strides
+from opbuild.ops.attention.hopper.tiling import Features, Launch, Tiling, ceil_div
+from opbuild.ops.attention.protocol import UNBOUNDED, Problem, Strides
 
 # Decoding is Triton's, whose tiles hold a whole group of heads; ours would be nearly empty.
 _FEWEST_QUERIES = 16
+
+_OPTIONS = {"lower_right", "window", "softcap", "sinks", "dropout", "lse", "packed"}
 
 # The time of a step, by the number of warpgroups in it: the first few hide each other's latency.
 _STEP = {1: 1.8, 2: 2.25, 3: 3.0, 4: 3.8}
@@ -69,30 +72,90 @@ def fastest(problem: Problem, multiprocessors: int) -> Launch:
     return min(options(problem, multiprocessors), key=lambda option: option[0])[1]
 
 
+def features(problem: Problem, launch: Launch) -> Features:
+    key_mask, packed = problem.masks_keys, problem.packed is not None
+    dealt = key_mask or packed or launch.draws or problem.band[0] < UNBOUNDED
+    return Features(dealt, key_mask, packed, problem.softcap is not None, problem.dropout > 0)
+
+
+def is_banded(problem: Problem) -> bool:
+    return problem.band != (UNBOUNDED, UNBOUNDED)
+
+
+def tile_count(p: Problem, tiling: Tiling) -> int:
+    """Of packed sequences, the most that there can be."""
+    if p.packed:
+        return p.heads * (p.packed[0] + p.batch * (tiling.rows - 1)) // tiling.rows
+    return p.batch * p.heads * ceil_div(p.q_len, tiling.rows)
+
+
 def options(problem: Problem, multiprocessors: int) -> Iterator[tuple[float, Launch]]:
     """Every launch worth considering, each after its estimated time."""
     for tiling in family(problem.head_dim):
         workers = multiprocessors // tiling.cluster
-        tiles = problem.batch * problem.heads * ceil_div(problem.q_len, tiling.rows)
-        blocks = ceil_div(problem.kv_len, tiling.keys)
-        if problem.causal and blocks > 1:
-            yield _causal(tiling, tiles, min(blocks, ceil_div(problem.q_len, tiling.keys)), workers)
+        if problem.packed:
+            yield _packed(problem, problem.packed, tiling, workers)
             continue
-        waves = ceil_div(tiles, workers)
-        # With a single block, a worker takes adjacent tiles, which can share their keys.
-        whole = Launch(tiling, min(workers, tiles), tiles if blocks == 1 else 0)
-        yield _time(tiling, waves, waves * blocks), whole
+        tiles, blocks = tile_count(problem, tiling), ceil_div(problem.kv_len, tiling.keys)
+        if is_banded(problem) and blocks > 1:
+            yield from _banded(problem, tiling, tiles, workers)
+            if tiles >= workers:
+                continue
+        elif any(problem.mask_strides[:2]) and tiles > 2 * workers and blocks >= 4:
+            # Only the GPU knows how much of each row is padding.
+            yield _drawn(tiling, tiles, blocks, blocks, workers)
+            continue
+        else:
+            waves = ceil_div(tiles, workers)
+            # With a single block, a worker takes adjacent tiles, which can share their keys.
+            whole = Launch(tiling, min(workers, tiles), tiles if blocks == 1 else 0)
+            yield _time(tiling, waves, waves * blocks), whole
         if blocks >= 4:
             yield from _splits(tiling, tiles, blocks, workers)
 
 
-def _causal(tiling: Tiling, tiles: int, blocks: int, workers: int) -> tuple[float, Launch]:
+def _blocks_in_band(p: Problem, tiling: Tiling) -> tuple[float, int]:
+    """The mean and the most that a tile visits, from a few evenly spaced tiles."""
+    (left, right), last = p.band, ceil_div(p.q_len, tiling.rows) - 1
+    counts = []
+    for index in {round(last * step / 5) for step in range(6)}:
+        position = index * tiling.rows + p.shift
+        end = ceil_div(min(p.kv_len, position + tiling.rows + right), tiling.keys)
+        counts.append(max(1, end - max(0, position - left) // tiling.keys))
+    return sum(counts) / len(counts), max(counts)
+
+
+def _banded(p: Problem, tiling: Tiling, tiles: int, workers: int) -> Iterator[tuple[float, Launch]]:
+    mean, most = _blocks_in_band(p, tiling)
     if tiles <= workers:
-        return _time(tiling, 1, blocks), Launch(tiling, tiles, 0)
-    pairs = ceil_div(tiles, 2)  # Each of a long tile and a short one.
-    waves = ceil_div(pairs, workers)
-    time = _time(tiling, 2 * waves, waves * (blocks + ceil_div(tiling.rows, tiling.keys)))
-    return time, Launch(tiling, min(workers, pairs), 0)
+        yield _time(tiling, 1, most), Launch(tiling, tiles, 0)
+        return
+    yield _drawn(tiling, tiles, mean, most, workers)
+    if p.band[0] == UNBOUNDED and not p.masks_keys:
+        pairs = ceil_div(tiles, 2)  # Each of a long tile and a short one.
+        tasks = 2 * ceil_div(pairs, workers)
+        yield _time(tiling, tasks, tasks * mean), Launch(tiling, min(workers, pairs), 0)
+
+
+def _drawn(
+    tiling: Tiling, tiles: float, mean: float, most: int, workers: int
+) -> tuple[float, Launch]:
+    tasks = max(1, tiles / workers + 0.4)
+    time = _time(tiling, tasks, max(most, tasks * mean)) + 2
+    return time, Launch(tiling, workers, 0, draws=True)
+
+
+def _packed(
+    p: Problem, totals: tuple[int, int], tiling: Tiling, workers: int
+) -> tuple[float, Launch]:
+    # The work is mostly in the longer sequences, so a typical one is longer than the mean.
+    q_len, kv_len = (
+        ceil_div(total + p.batch * min(total, longest), 2 * p.batch)
+        for total, longest in zip(totals, (p.q_len, p.kv_len), strict=True)
+    )
+    mean, most = _blocks_in_band(replace(p, q_len=q_len, kv_len=kv_len), tiling)
+    tiles = p.heads * max(totals[0] / tiling.rows + p.batch / 2, p.batch)
+    return _drawn(tiling, tiles, mean, most, min(workers, tile_count(p, tiling)))
 
 
 def _splits(
@@ -110,7 +173,7 @@ def _splits(
         yield _time(tiling, tasks, ceil_div(tiles * blocks, used), folds), launch
 
 
-def _time(tiling: Tiling, tasks: int, blocks: int, folds: int = 0) -> float:
+def _time(tiling: Tiling, tasks: float, blocks: float, folds: int = 0) -> float:
     """Microseconds for the busiest worker, fitted to measurements. Only the order matters."""
     per_key = _STEP[tiling.groups] * (tiling.width + 64) / 32400
     per_task = 0.26 + 0.0031 * tiling.groups * tiling.keys
@@ -119,18 +182,33 @@ def _time(tiling: Tiling, tasks: int, blocks: int, folds: int = 0) -> float:
 
 
 def _supported(p: Problem) -> bool:
+    q_len, kv_len = p.packed or (p.q_len, p.kv_len)
     return (
         takes(p.head_dim, p.dtype)
         and p.value_dim == p.head_dim
-        and p.mask_dtype is None
+        and p.options <= _OPTIONS
+        and (p.mask_dtype is None or (p.masks_keys and _table_fits(p)))
         and p.aligned
         and 1e-20 < p.scale < 1e20
-        and p.batch * p.heads * p.q_len < 2**30
-        and p.kv_len < 2**27
-        and _addressable(p.q_strides, p.q_len)
-        and _addressable(p.k_strides, p.kv_len)
-        and _addressable(p.v_strides, p.kv_len)
+        and 1e-10 < (p.softcap or 1) < 1e10
+        and p.heads * (q_len + p.batch if p.packed else q_len * p.batch) < 2**30
+        and max(q_len, kv_len) < 2**27
+        and _addressable(p.q_strides, q_len)
+        and _addressable(p.k_strides, kv_len)
+        and _addressable(p.v_strides, kv_len)
+        and _addressable(p.out_strides, q_len)
     )
+
+
+def _table_fits(p: Problem) -> bool:
+    """key_mask.cuh numbers blocks in 15 bits, and the words of all tables in 31."""
+    batch, heads = mask_rows(p)
+    return p.kv_len < 2**21 and batch * heads * (p.kv_len + 256) < 2**30
+
+
+def mask_rows(p: Problem) -> tuple[int, int]:
+    """For how many sequences, and heads, a mask over keys differs."""
+    return p.batch if p.mask_strides[0] else 1, p.heads if p.mask_strides[1] else 1
 
 
 def _addressable(strides: Strides, rows: int) -> bool:

@@ -1,13 +1,30 @@
-// Which tasks a worker (a block, or a pair of blocks) does, and the warps that load them.
+// Which tasks a worker (a block, or a pair of blocks) does, where that is fixed in advance.
 //
 // A tile is kRows queries of one head. The first `shared_tiles` tiles are laid end to end, key
 // block by key block, and cut into equal shares, so a tile's keys may be split among neighbours.
 // The other tiles are dealt out whole, `run` at a time.
 #pragma once
 
-#include "layout.cuh"
+#include "key_mask.cuh"
 
 namespace hopper {
+
+// Leaves a task only the blocks that some row of it sees. If there is none, one that is wholly
+// hidden stays, so that the rows get a result.
+DEVICE void narrow(const Params& p, Task& task) {
+  const int position = task.position(p);
+  task.first_masked = task.keys(p).length / kKeys;
+  if (p.banded) {
+    const int end = max(position + kRows - 1 + p.right, 0) / kKeys + 1;
+    task.end = max(min(task.end, end), task.begin + 1);
+    task.first_masked = min(task.first_masked, max(position + 1 + p.right, 0) / kKeys);
+  }
+#if DEALT
+  task.begin = min(max(task.begin, max(position - p.left, 0) / kKeys), task.end - 1);
+  task.first_clear = (max(position + kRows - 1 - p.left, 0) + kKeys - 1) / kKeys;
+#endif
+  if constexpr (kKeyMask) KeyTable(p, task).narrow(p, task);
+}
 
 class Schedule {
  public:
@@ -46,14 +63,10 @@ class Schedule {
     if (blocks == 1 && position < share_end && index + 1 < tiles_per_head) task.flags |= kKeepsKeys;
     task.batch = p.heads.quotient(head);
     task.head = head - task.batch * p.heads.value;
-    task.first_masked = p.key_count / kKeys;
     // Causal tiles alternate between the longest and the shortest left, so runs of two are level.
-    if (p.causal) index = index % 2 ? index / 2 : tiles_per_head - 1 - index / 2;
+    if (p.banded) index = index % 2 ? index / 2 : tiles_per_head - 1 - index / 2;
     task.row = index * kRows;
-    if (p.causal) {
-      task.end = min(task.end, (task.row + kRows - 1) / kKeys + 1);
-      task.first_masked = min(task.first_masked, (task.row + 1) / kKeys);
-    }
+    narrow(p, task);
     return task;
   }
 
@@ -65,54 +78,5 @@ class Schedule {
   const Params& p;
   int position, share_end, whole_tile;
 };
-
-DEVICE void load_tile(uint32_t to, int panel_bytes, const CUtensorMap& map, uint32_t barrier,
-                      int row, int head, int batch) {
-#pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) {
-    tma_load(to + panel * panel_bytes, map, barrier, half() * kWidth + panel * kPanel, row, head,
-             batch);
-  }
-}
-
-// One thread. Each tile of queries travels with its task.
-DEVICE void load_queries(const Params& p) {
-  Schedule schedule(p);
-  for (Ring<kQueryStages> ring;; ring.advance()) {
-    const Task task = schedule.next();
-    mbarrier_wait(empty(kQueryPairs + ring.stage()), ring.parity() ^ 1);
-    task_in(ring.stage()) = task;
-    griddepcontrol_wait();
-    mbarrier_expect_tx(full(kQueryPairs + ring.stage()), kQueryBytes);
-    load_tile(shared(kQueriesAt + ring.stage() * kQueryBytes), kQueryPanelBytes, p.q,
-              full(kQueryPairs + ring.stage()), task.row, task.head, task.batch);
-    if (task.flags & kLastTask) return;
-  }
-}
-
-// One thread for the keys and one for the values; or, when they share barriers, one for both.
-DEVICE void load_blocks(const Params& p, const CUtensorMap& map, int buffers, int pairs) {
-  Schedule schedule(p);
-  Ring<kStages> ring;
-  for (int previous = 0; !(previous & kLastTask);) {
-    const Task task = schedule.next();
-    const int head = p.heads_per_key_head.quotient(task.head);
-    griddepcontrol_wait();
-#pragma unroll 1
-    for (int block = previous & kKeepsKeys ? task.end : task.begin; block < task.end; ++block) {
-      mbarrier_wait(empty(pairs + ring.stage()), ring.parity() ^ 1);
-      const uint32_t arrived = full(pairs + ring.stage());
-      const auto load = [&](const CUtensorMap& from, int to) {
-        load_tile(shared(to + ring.stage() * kKeyBytes), kKeyPanelBytes, from, arrived,
-                  block * kKeys, head, task.batch);
-      };
-      mbarrier_expect_tx(arrived, kJoint ? 2 * kKeyBytes : kKeyBytes);
-      load(map, buffers);
-      if constexpr (kJoint) load(p.v, kValuesAt);
-      ring.advance();
-    }
-    previous = task.flags;
-  }
-}
 
 }  // namespace hopper

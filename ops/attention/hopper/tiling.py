@@ -4,11 +4,25 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 
-SHARED_MEMORY = 227 * 1024
-
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+@dataclass(frozen=True, slots=True)
+class Features:
+    """What a variant can do besides plain and causal attention. Each is a macro, as in `Tiling`."""
+
+    dealt: bool = False
+    """One thread hands out the tasks (dealer.cuh), and the band may have a left edge."""
+    key_mask: bool = False
+    packed: bool = False
+    softcap: bool = False
+    dropout: bool = False
+
+
+PLAIN = Features()
+KEY_MASK = Features(dealt=True, key_mask=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,20 +62,9 @@ class Tiling:
     def name(self) -> str:
         return f"hopper/d{self.width * self.cluster}_q{self.rows}_k{self.keys}"
 
-    @property
-    def shared_bytes(self) -> int:
-        """As layout.cuh lays them out."""
-        row = 2 * self.panel * ceil_div(self.width, self.panel)
-        tiles = row * (self.query_stages * self.rows + 2 * self.stages * self.keys)
-        inboxes = 4 * self.groups * (64 * self.keys + 16) if self.paired else 0
-        return tiles + inboxes + 48 * self.query_stages + (16 if self.joint else 32) * self.stages
-
-    def scratch_bytes(self, workers: int) -> int:
-        """For the partial results of split keys, as partials.cuh lays them out."""
-        return workers * self.cluster * 4 * self.groups * (64 * self.width + 512 + 8)
-
-    def variant(self, bf16: bool) -> dict[str, int]:
-        return {"BF16": int(bf16)} | {k.upper(): int(v) for k, v in asdict(self).items()}
+    def variant(self, bf16: bool, features: Features = PLAIN) -> dict[str, int]:
+        fields = asdict(self) | asdict(features)
+        return {"BF16": int(bf16)} | {name.upper(): int(value) for name, value in fields.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,3 +76,5 @@ class Launch:
     shared_tiles: int
     """How many tiles are cut into equal shares of key blocks; the rest go to workers whole."""
     splits_keys: bool = False
+    draws: bool = False
+    """Workers take the next tile as they come free. No tile is shared."""

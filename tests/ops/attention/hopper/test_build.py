@@ -1,4 +1,4 @@
-"""What nvcc makes of the sm_90a kernels. No GPU is needed."""
+"""What NVRTC makes of the sm_90a kernels. No GPU is needed."""
 
 import re
 
@@ -6,27 +6,31 @@ import pytest
 
 from opbuild.builders.cuda._hopper_attention import HopperAttentionBuilder
 from opbuild.ops.attention.hopper.rules import family
+from opbuild.ops.attention.hopper.tiling import KEY_MASK, PLAIN, Features
 from tests.ops.attention.hopper.sass import disassemble, overwritten_operands
 
+# The widest head of each family: narrower ones take less shared memory, and fewer registers.
+WIDEST = (40, 64, 72, 80, 128, 160, 256, 512)
+ALL_OPTIONS = Features(dealt=True, packed=True, softcap=True, dropout=True)
+VARIANTS = [
+    *((t, features) for size in WIDEST for t in family(size) for features in (PLAIN, KEY_MASK)),
+    *((family(size)[0], ALL_OPTIONS) for size in (64, 128, 256, 512)),
+]
 
-@pytest.mark.parametrize(
-    ("head_dim", "index", "bf16"),
-    [
-        (40, 0, False),
-        (64, 1, False),
-        (64, 0, True),
-        (80, 1, False),
-        (128, 0, False),
-        (160, 1, False),
-        (256, 0, True),
-        (512, 0, False),
-    ],
-)
-@pytest.mark.usefixtures("nvcc")
-def test_wgmmas_are_asynchronous_and_operands_stay_in_registers(head_dim, index, bf16):
-    tiling = family(head_dim)[index]
-    sass = disassemble(HopperAttentionBuilder().build(**tiling.variant(bf16)))
-    assert set(re.findall(r"arch = (\w+)", sass)) >= {"sm_90a"}
+
+def name_of(variant):
+    tiling, features = variant
+    return tiling.name + "_masked" * features.key_mask + "_packed" * features.packed
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=name_of)
+def test_wgmmas_are_asynchronous_and_operands_stay_in_registers(variant):
+    tiling, features = variant
+    bf16 = features != PLAIN
+    folder = HopperAttentionBuilder().build(**tiling.variant(bf16, features)).parent
+    (cubin,) = folder.glob("*.cubin")
+    sass = disassemble(cubin)
+    assert "code for sm_90a" in sass
     assert "UTMALDG" in sass
     assert "UTMASTG" in sass
     # The values are multiplied at the head's own width, into fp32.

@@ -3,13 +3,12 @@
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from opbuild.builders.cuda._hopper_attention import HopperAttentionBuilder
-from opbuild.errors import InputError
 from opbuild.ops.attention.checks import describe
 from opbuild.ops.attention.hopper.rules import family, fastest
 from opbuild.ops.attention.hopper.tiling import Launch, ceil_div
@@ -29,27 +28,18 @@ MODEL_HEADS = (40, 64, 72, 80, 128, 160, 512)
 each_dtype = pytest.mark.parametrize("dtype", [HALF, BF16], ids=["fp16", "bf16"])
 
 
-@pytest.fixture(scope="module")
-def hopper():
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs compute capability 9.0")
-    return HopperAttentionBuilder().load()
-
-
 def call_of(*sizes, dtype=HALF, **options):
     return make_call(*sizes, dtype=dtype, device="cuda", **options)
 
 
 def run(hopper, call, launch=None):
     """The result, written between guards that must stay as they were."""
-    problem = describe(*call)
-    kernel = hopper.kernel(
-        problem, launch or fastest(problem, gpu_of(call.q.device).multiprocessors)
-    )
     batch, heads, rows, width = call.q.shape
     room = call.q.new_full((batch, rows + 2, heads, width + 16), math.nan)
     out = room[:, 1:-1, :, 8:-8].transpose(1, 2)
-    kernel.run(*call[:4], out)
+    problem = replace(describe(*call), out_strides=out.stride())
+    launch = launch or fastest(problem, gpu_of(call.q.device).multiprocessors)
+    hopper.kernel(problem, launch).run(*call[:4], out)
     result = out.clone()
     out.fill_(math.nan)
     assert room.isnan().all(), call
@@ -108,6 +98,7 @@ def test_every_division_of_the_work_matches_float64(hopper, head_dim):
         tiles = 3 * ceil_div(700, tiling.rows)
         for workers in (1, 2, ceil_div(tiles, 2), tiles):
             check(hopper, call, Launch(tiling, workers, 0))
+            check(hopper, call, Launch(tiling, workers + 2, tiles, splits_keys=True))
 
 
 @each_dtype
@@ -221,16 +212,3 @@ def test_a_launch_may_be_a_threads_first_use_of_the_gpu(hopper):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(kernel.run, *call[:4], out).result()
     check_against_float64(out, call)
-
-
-def test_the_launcher_refuses_what_would_fault_or_hang(hopper):
-    call = call_of(1, 1, 64, 1000, 64)
-    tiling = family(64)[0]
-    for launch, message in [
-        (Launch(tiling, 2, 0), "every worker needs a task"),
-        (Launch(tiling, 2, 1), "scratch"),
-    ]:
-        with pytest.raises(InputError, match=message):
-            run(hopper, call, launch)
-    with pytest.raises(InputError, match="head sizes up to 64"):
-        run(hopper, call_of(1, 1, 64, 64, 72), Launch(tiling, 1, 0))
