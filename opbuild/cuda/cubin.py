@@ -23,7 +23,7 @@ class Function(NamedTuple):
     """A kernel on one device."""
 
     handle: c_void_p
-    index: int
+    device: int
     most_threads: int
     """In a block: what its registers and its launch bounds allow."""
     most_shared: int

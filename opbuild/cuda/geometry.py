@@ -32,7 +32,7 @@ class Geometry(NamedTuple):
 
     def config(self, name: str, function: cubin.Function) -> tuple[bytes, bytes]:
         """A CUlaunchConfig: what comes before its stream, and what comes after."""
-        threads, where = self.block[0] * self.block[1] * self.block[2], f"cuda:{function.index}"
+        threads, where = self.block[0] * self.block[1] * self.block[2], f"cuda:{function.device}"
         if threads > function.most_threads:
             raise InputError(
                 f"{name}: a block has {threads} threads, and the kernel's registers and launch "
@@ -44,7 +44,7 @@ class Geometry(NamedTuple):
                 f"has {function.most_shared}. Use smaller tiles or fewer stages."
             )
         if self.cluster[0] * self.cluster[1] * self.cluster[2] > 8:
-            with cubin.current(function.index):
+            with cubin.current(function.device):
                 allowed = _NON_PORTABLE_CLUSTER_SIZE_ALLOWED
                 driver.call("cuFuncSetAttribute", function.handle, allowed, 1)
         attributes, count = _attributes(self.cluster, self.dependent, self.cooperative)

@@ -142,7 +142,7 @@ class Configured:
     def _packed(
         self, loaded: _Loaded, arguments: Sequence[object], strided: bool
     ) -> tuple[Callable[..., None], Packed]:
-        name, index = self._kernel.name, loaded.function.index
+        name, index = self._kernel.name, loaded.function.device
         packed = Packed(name, loaded.entry.parameters, loaded.frame, arguments, index, strided)
         return loaded.launcher(name, self._geometry, bytes(packed.fixed), packed.late), packed
 

@@ -70,7 +70,7 @@ class Frame:
                 layout += f"{len(gap)}s"
             gaps.append(gap)
             layout, after, end = layout + form, b"", offset + struct.calcsize(form)
-        library, index = driver.library(), function.index
+        library, index = driver.library(), function.device
 
         def in_context(config: object, parameters: object) -> int:
             with cubin.current(index):

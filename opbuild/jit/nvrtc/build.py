@@ -116,7 +116,7 @@ def _options(call: _Call, spec: BuildSpec, nvrtc: Nvrtc) -> list[str]:
         options += [f"-arch=compute_{_gpu_name(call.arch)}", "-G", "-w"]
     else:
         options += [f"-arch=sm_{_gpu_name(call.arch)}", "-Xcudafe=--trace_includes"]
-        options += ["-G"] * settings.debugging(spec.name)
+        options += ["--ptxas-options=-v", *["-lineinfo"] * settings.debugging(spec.name)]
     options += [f"-D{name}={value}" for name, value in spec.defines]
     options += [*(f"-I{path}" for path in spec.include_paths), *given]
     return options + [f"-I{path}" for path in (key.BINDING_DIR, _STAND_INS, *nvrtc.include_dirs)]
