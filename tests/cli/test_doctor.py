@@ -65,6 +65,16 @@ def test_no_compiler_is_a_problem_only_for_an_op_that_needs_it(cli, ops, monkeyp
     assert only_op(run)["state"] == "cannot build" and "set CXX" in only_op(run)["detail"]
 
 
+def test_inference_on_cuda_needs_neither_nvcc_nor_a_host_compiler(cli, nvrtc, monkeypatch):
+    monkeypatch.setattr("opbuild.accelerators.cuda.CudaAccelerator.is_available", lambda self: True)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("CUDA_HOME", "/no/such/toolkit")
+    report = cli("doctor", "--accelerator", "cuda", "--json").json
+    assert [op["name"] for op in report["ops"] if op["state"] != "buildable"] == ["deepcompile"]
+    assert str(nvrtc) in report["toolchain"] and "sharded training" in report["toolchain_error"]
+
+
 def test_a_stale_bundle_says_what_differs(cli, ops, tmp_path, monkeypatch):
     cli("build", f"{ops}:Answer", "--out", "bundle")
     monkeypatch.setenv("OPBUILD_PREBUILT", str(tmp_path / "bundle"))

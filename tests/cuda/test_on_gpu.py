@@ -1,5 +1,9 @@
 """Kernels from NVRTC on a real GPU."""
 
+import os
+import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +13,7 @@ from torch import Tensor
 import opbuild
 from opbuild import TensorMap
 from opbuild.errors import InputError
+from tests import ROOT
 from tests.cuda.conftest import SampleBuilder
 
 pytestmark = pytest.mark.gpu
@@ -148,3 +153,13 @@ def test_a_bare_launch_keeps_its_place_in_compiled_code(x):
     compiled = torch.compile(work, backend="aot_eager")
     for _ in range(2):
         assert torch.equal(compiled(x.normal_()), (x + 1) * 2 + 1)
+
+
+def test_the_manuals_examples_run_with_no_compiler_in_reach(tmp_path):
+    page = (ROOT / "docs/nvrtc.md").read_text()
+    (tmp_path / "scale.cu").write_text(page.split('"""')[1])
+    examples = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    (tmp_path / "scale_op.py").write_text(f"{examples}scale.check(x, 2.0)\nprint('right')")
+    environment = os.environ | {"PATH": "", "CXX": "none", "CUDA_HOME": "/none"}
+    command = [sys.executable, "scale_op.py"]
+    assert subprocess.check_output(command, cwd=tmp_path, env=environment) == b"right\n"

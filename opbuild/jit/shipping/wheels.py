@@ -23,6 +23,7 @@ from opbuild.jit.shipping import bundle
 
 _FLAG_VARIABLES = ("CFLAGS", "CPPFLAGS", "CXXFLAGS", "LDFLAGS")
 _OLDEST_PYTHON = 10
+_GPU_ARTIFACTS = ("kernels.json", "kernel.cubin")  # NVRTC's and Triton's.
 
 
 class BundleExtension(Extension):
@@ -81,8 +82,13 @@ class BuildBundles(build_ext):
         manifests = []
         for name in dict.fromkeys(extension.name for extension in bundles):
             manifests += self._build_bundle([each for each in bundles if each.name == name])
-        if self._makes_wheel() and (tag := _abi3_tag(manifests, modules)):
-            wheel: Any = self.distribution.command_obj["bdist_wheel"]
+        if not self._makes_wheel():
+            return
+        wheel: Any = self.distribution.command_obj["bdist_wheel"]
+        if not modules and all(m["artifact"] in _GPU_ARTIFACTS for m in manifests):
+            # It has no code for the host, so auditwheel would refuse to make it a manylinux wheel.
+            wheel.get_tag = lambda: ("py3", "none", "any")
+        elif tag := _abi3_tag(manifests, modules):
             wheel.py_limited_api = wheel.py_limited_api or tag
 
     def _bundles(self) -> list[BundleExtension]:

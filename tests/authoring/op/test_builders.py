@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.errors import BuildError, CompileError
+from opbuild.errors import BuildError, CompileError, InputError
 from opbuild.plugin import builder_lookup
 from tests.authoring.op.samples import make, offering, product
 from tests.cli.conftest import cache, cli  # noqa: F401
@@ -109,3 +109,29 @@ def test_a_plugin_supplies_its_own_kernel(site):
     (out := op(x, x)).backward()
     assert out.item() == 42 and not op.calls
     torch.testing.assert_close(x.grad, x.cos() + x.sin())
+
+
+def test_a_python_function_may_be_the_kernel():
+    seen = []
+
+    def launch(x, by):
+        seen.append(x.is_contiguous())
+        return x * by
+
+    @opbuild.op("builder_tests::launched", cpu=launch)
+    def launched(x: torch.Tensor, by: float) -> torch.Tensor:
+        return x * by
+
+    x = torch.ones(4, requires_grad=True)
+    launched(x[::2], 3.0).sum().backward()
+    assert seen == [True] and x.grad.tolist() == [3, 0, 3, 0]
+
+
+def test_a_bare_cuda_kernel_is_refused_for_want_of_a_grid(nvrtc):
+    kernel = opbuild.cuda_kernel("__global__ void k() {}", "k", cuda_archs=["8.0"])
+
+    def reference(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    with pytest.raises(InputError, match="launches the kernel"):
+        opbuild.op("builder_tests::bare", cuda=kernel)(reference)

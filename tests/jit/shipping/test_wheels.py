@@ -158,6 +158,16 @@ def test_pip_builds_a_wheel_for_this_python_when_an_op_needs_it(tmp_path, index,
     assert use(site, "from flat.ops import Exact; print(Exact().load().value())") == "3\n"
 
 
+def test_a_wheel_with_gpu_code_alone_is_for_any_machine(tmp_path, nvrtc):
+    flat_project(tmp_path, 'bundle = ["flat.ops"]\ncuda-archs = "8.0"')
+    kernel = "class Kernel(opbuild.NVRTCOpBuilder):" + BUILDERS.rpartition("Builder):")[2]
+    script(tmp_path / "flat/ops/__init__.py", f"import opbuild\n{kernel}")
+    hook("build_wheel", tmp_path)
+    zipfile.ZipFile(tmp_path / "dist/flat-1-py3-none-any.whl").extractall(site := tmp_path / "site")
+    code = "import os; os.environ['TORCH_CUDA_ARCH_LIST'] = '8.6'; from flat.ops import Kernel"
+    assert use(site, f"{code}; print(Kernel().build().name)") == "kernels.json\n"
+
+
 def hook(name, project):
     code = f"from setuptools import build_meta; print(build_meta.{name}('dist'))"
     return run(sys.executable, "-c", code, cwd=project, **NO_GPU)
