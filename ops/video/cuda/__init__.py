@@ -1,0 +1,1 @@
+"""The video op on any NVIDIA GPU."""

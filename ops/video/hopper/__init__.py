@@ -1,0 +1,1 @@
+"""The video op's convolution on Hopper."""
