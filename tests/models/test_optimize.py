@@ -160,8 +160,10 @@ def test_another_family_gets_what_is_known_and_a_reason_for_the_rest(graph_devic
         assert_close(*images, rtol=0, atol=TOLERANCE)
     report = opbuild.optimization_report(ours)
     assert report.graphs["vae.decoder"].replays == 1
-    assert {path.partition(".")[0] for path in report.replaced} == {"vae"}
-    assert "transformer: DiTTransformer2DModel is not a model that optimize() knows" in str(report)
+    assert {path.partition(".")[0] for path in report.replaced} == {"vae", "transformer"}
+    ours.vae = diffusers.AutoencoderTiny()
+    report = opbuild.optimization_report(opbuild.optimize(ours))
+    assert "vae: AutoencoderTiny is not a model that optimize() knows" in str(report)
 
 
 def test_a_block_that_is_not_recognised_exactly_stays_stock(graph_device):

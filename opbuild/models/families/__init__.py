@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opbuild.models.families import clip, stable_diffusion
+from opbuild.models.families import clip, other, stable_diffusion, wan_vae
 from opbuild.models.families.dit import flux, qwen_image, sd3, wan
 from opbuild.models.families.family import Block, Family, Model
 from opbuild.models.fused.forward import class_path
@@ -16,6 +16,8 @@ FAMILIES = [
     sd3.FAMILY,
     wan.FAMILY,
     qwen_image.FAMILY,
+    wan_vae.FAMILY,
+    other.FAMILY,
 ]
 
 

@@ -13,6 +13,7 @@ import torch
 from transformers import activations
 
 from opbuild.models.fused import checked, fuse, layers, library_code
+from tests.models.families import wan_vaes
 from tests.models.families.dit.models import SAMPLES
 from tests.models.families.test_results import MODELS, error, noise
 
@@ -26,6 +27,16 @@ def check_activations():
     ]:
         assert error(layer(x), expected) < 1e-6
         library_code.code_of(type(layer))
+
+
+def check_video_vaes():
+    """Their blocks have no restatement to put on trial, so only their results are compared."""
+    for name in wan_vaes.NAMES:
+        expected = wan_vaes.round_trip(vae := wan_vaes.make(name), frames=13, height=16, width=16)
+        fusion = fuse(vae)
+        results = wan_vaes.round_trip(vae, frames=13, height=16, width=16)
+        assert max(map(error, results, expected)) < 2e-5, name
+        assert fusion.left == {}, (name, fusion.left)
 
 
 @torch.no_grad()
@@ -48,6 +59,8 @@ def check():
                 left = {path: why for path, why in fusion.left.items() if not path.endswith(spared)}
                 assert left == {}, (name, left)
     check_activations()
+    with mock.patch.object(library_code, "_CHECKED", everything):
+        check_video_vaes()
     return [(cls.__name__, code) for (cls, _), code in library_code._codes.items()]
 
 
