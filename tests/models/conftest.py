@@ -1,4 +1,7 @@
-"""The fixture under which graphs are really captured and replayed."""
+"""Graphs that are really captured and replayed, and new releases of the libraries."""
+
+import inspect
+import textwrap
 
 import pytest
 import torch
@@ -29,3 +32,20 @@ def graph_device(request, monkeypatch):
     with torch.no_grad():
         yield request.param
     opbuild.set_accelerator(before)
+
+
+@pytest.fixture
+def release(monkeypatch):
+    """Edit a function's text, and define it again in its own module, as a later release would."""
+
+    def edit(owner, name, *changes):
+        function = getattr(owner, name)
+        text = textwrap.dedent(inspect.getsource(function))
+        for old, new in changes:
+            assert old in text
+            text = text.replace(old, new)
+        scope = {}
+        exec("from __future__ import annotations\n" + text, function.__globals__, scope)
+        monkeypatch.setattr(owner, name, scope[name])
+
+    return edit

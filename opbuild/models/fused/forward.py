@@ -43,6 +43,7 @@ def wraps_stock(fused: _Fused) -> _Fused:
     return fused
 
 
+@lru_cache(1024)
 def class_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
@@ -101,7 +102,9 @@ def is_inlined(module: nn.Module | None, name: str) -> bool:
 
 def is_stock(module: Any, name: str) -> bool:
     """Whether a kernel may do this layer's work without calling it."""
-    return is_inlined(module, name) and _is_checked(module, code_of(type(module)))
+    # Its code is not a checked one once anybody has replaced a method.
+    cls: type = type(module)
+    return class_path(cls) == name and is_untouched(module) and _is_checked(module, code_of(cls))
 
 
 def _is_checked(module: nn.Module, code: Code) -> bool:

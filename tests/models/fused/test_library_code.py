@@ -2,9 +2,7 @@
 
 import functools
 import importlib
-import inspect
 import sys
-import textwrap
 
 import pytest
 import torch
@@ -31,23 +29,6 @@ UNET, CLIP = (pipelines.unet, unet_call()), (pipelines.text_encoder, clip_call()
 
 
 pytestmark = pytest.mark.usefixtures("exact_inference")
-
-
-@pytest.fixture
-def release(monkeypatch):
-    """Edit a function's text, and define it again in its own module, as a later release would."""
-
-    def edit(owner, name, *changes):
-        function = getattr(owner, name)
-        text = textwrap.dedent(inspect.getsource(function))
-        for old, new in changes:
-            assert old in text
-            text = text.replace(old, new)
-        scope = {}
-        exec("from __future__ import annotations\n" + text, function.__globals__, scope)
-        monkeypatch.setattr(owner, name, scope[name])
-
-    return edit
 
 
 def halved(result):

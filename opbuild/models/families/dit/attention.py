@@ -87,7 +87,7 @@ def have_plain_norms(streams: Sequence[Stream], size: int) -> bool:
 
 
 def _is_plain(norm: Module, x: Tensor, size: int) -> bool:
-    name = stock_name(type(norm))
+    name = class_path(type(norm))
     return (
         name in _RMS_NORMS
         and is_stock(norm, name)

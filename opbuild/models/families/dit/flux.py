@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from opbuild.models.families.dit import attention as heads
-from opbuild.models.families.dit import feed_forward, step
+from opbuild.models.families.dit import feed_forward, modulation, step
 from opbuild.models.families.dit.linear import Residual, add, clipped, linear, project, run
 from opbuild.models.families.dit.modulation import adaptive_norms
 from opbuild.models.families.family import Block, Family, Model
@@ -223,5 +223,6 @@ FAMILY = Family(
         f"{_FLUX}SingleTransformerBlock": Block("single block", single_block),
         f"{_FLUX}Attention": heads.block(attention, _PROCESSOR),
         **feed_forward.BLOCKS,
+        **modulation.BLOCKS,
     },
 )

@@ -40,7 +40,11 @@ class Weights(NamedTuple):
 def weights_of(layer: Module, x: Tensor) -> Weights | None:
     """What the layer would compute with, or None if it has to be called."""
     if is_stock(layer, LINEAR):
-        weight, bias = layer.weight, layer.bias
+        # Far quicker than attributes, and a block has a dozen of these.
+        parameters = layer._parameters
+        if "weight" not in parameters or "bias" not in parameters:
+            return None
+        weight, bias = parameters["weight"], parameters["bias"]
         return Weights(weight, bias) if are_plain(x, weight, bias) else None
     if not is_stock(layer, LORA) or (base := weights_of(layer.base_layer, x)) is None:
         return None
@@ -88,13 +92,12 @@ def linear(
 
 def run(op: DiffusionTransformer, linears: Sequence[Linear]) -> list[Tensor]:
     """The result of each, in one launch, without copying those that are finished."""
-    results = iter(op.linears([each for each in linears if not _is_finished(each)]))
-    return [each.x if _is_finished(each) else next(results) for each in linears]
+    results = iter(op.linears([each for each in linears if _is_left(each)]))
+    return [next(results) if _is_left(each) else each.x for each in linears]
 
 
-def _is_finished(work: Linear) -> bool:
-    rest = work.weight, work.residual, work.norm, work.rotary, work.out
-    return not work.gelu and all(each is None for each in rest)
+def _is_left(work: Linear) -> bool:
+    return work.weight is not None or work.out is not None or work.has_epilogue
 
 
 def project(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from opbuild.models.families.dit.linear import Weights, weights_of
 from opbuild.models.families.dit.step import Step, once, plain_step
-from opbuild.models.fused.forward import is_stock, stock_name
+from opbuild.models.families.family import Block
+from opbuild.models.fused.forward import class_path, is_stock, is_untouched
 from opbuild.models.fused.layers import Module
-from opbuild.models.fused.ops import are_plain
+from opbuild.models.fused.ops import are_plain, transformer_op
 
 if TYPE_CHECKING:
     from opbuild.ops.transformer import DiffusionTransformer, Norm
@@ -56,7 +57,7 @@ def normalise(
 def _as_norm(
     op: DiffusionTransformer, norm: Module, x: Tensor, scale: Tensor | None, shift: Tensor | None
 ) -> Norm | None:
-    name = stock_name(type(norm))
+    name = class_path(type(norm))
     if name not in _LAYER_NORMS or not is_stock(norm, name) or not are_plain(x):
         return None
     weight, bias, dtypes = norm.weight, norm.bias, (x.dtype, torch.float32)
@@ -71,8 +72,8 @@ def _as_norm(
 
 def _projection(module: Module) -> Module | None:
     """The linear layer of a module that starts with a SiLU and that, if we may do their work."""
-    name = stock_name(type(module)) or ""
-    if name in _ADAPTIVE and getattr(module, "emb", None) is None:
+    name = class_path(type(module))
+    if name in _ADAPTIVE:
         silu, layer = module.silu, module.linear
     elif name == _SEQUENTIAL and len(module) == 2:
         silu, layer = module
@@ -104,13 +105,11 @@ def _for_the_rest_of(
 
 def vectors(
     op: DiffusionTransformer | None, modules: Sequence[Module], temb: Tensor
-) -> list[Tensor] | None:
-    """`linear(silu(temb))` of each module, or None if they have to be called."""
+) -> list[Tensor | None]:
+    """`linear(silu(temb))` of each module, or None where its layers have to be called."""
     if op is None or not are_plain(temb):
-        return None
-    layers: list[Module] = [_projection(module) for module in modules]
-    if None in layers:
-        return None
+        return [None] * len(modules)
+    layers = [_projection(module) for module in modules]
     x, found = once(F.silu, temb), {}
     if step := plain_step():
         if vectors not in step.results:
@@ -119,7 +118,17 @@ def vectors(
             found = step.results[vectors][1]
     if not all(layer in found for layer in layers):
         found = _together(op, layers, x)
-    return [found[layer] if layer in found else layer(x) for layer in layers]
+    return [found.get(layer) for layer in layers]
+
+
+def _may_inline(module: Module) -> bool:
+    name = class_path(type(module))
+    return (
+        name in _ADAPTIVE
+        and is_stock(module, name)
+        and getattr(module, "emb", None) is None
+        and is_untouched(module.norm)
+    )
 
 
 def adaptive_norms(
@@ -133,12 +142,13 @@ def adaptive_norms(
     That is the modulated input and its gate; then the feed-forward's shift, scale and gate; and
     then, for a second attention, its input and gate.
     """
-    counts = [_ADAPTIVE.get(stock_name(type(module)) or "", 0) for module in modules]
-    found = vectors(op, modules, temb) if all(counts) else None
-    if found is None:
+    if op is None or not all(map(_may_inline, modules)):
         results = [module(x, emb=temb) for module, x in zip(modules, inputs, strict=True)]
         return [[y[:, None] if y.dim() == 2 else y for y in result] for result in results]
-    parts = [row[:, None].chunk(count, 2) for row, count in zip(found, counts, strict=True)]
+    parts = []
+    for module, row in zip(modules, vectors(op, modules, temb), strict=True):
+        found = module.linear(module.silu(temb)) if row is None else row
+        parts.append(found[:, None].chunk(_ADAPTIVE[class_path(type(module))], 2))
     layers = [
         Modulated(module.norm, x, each[start + 1], each[start])
         for module, x, each in zip(modules, inputs, parts, strict=True)
@@ -148,3 +158,15 @@ def adaptive_norms(
     return [
         (next(normed), *each[2:6], *((next(normed), each[8]) if each[6:] else ())) for each in parts
     ]
+
+
+def continuous_norm(module: Module, x: Tensor, conditioning_embedding: Tensor) -> Any:
+    """The `forward` of the norm that ends a model."""
+    temb = conditioning_embedding
+    if x.dim() != 3 or temb.dim() != 2 or len(temb) not in (1, len(x)):
+        return NotImplemented
+    scale, shift = module.linear(module.silu(temb).to(x.dtype))[:, None].chunk(2, 2)
+    return normalise(transformer_op(x, scale), [Modulated(module.norm, x, scale, shift)])[0]
+
+
+BLOCKS = {f"{_NORMS}.AdaLayerNormContinuous": Block("adaptive norm", continuous_norm)}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opbuild.models.families.dit import attention as heads
-from opbuild.models.families.dit import feed_forward, step
+from opbuild.models.families.dit import feed_forward, modulation, step
 from opbuild.models.families.dit.linear import Residual, add, clipped, project
 from opbuild.models.families.dit.modulation import Modulated, normalise, vectors
 from opbuild.models.families.family import Block, Family, Model
@@ -119,8 +119,9 @@ def qwen_block(
     fits, op = step.enter_block(*streams, rows)
     if not fits or temb.dim() != 2 or len(temb) != rows * (1 if modulate_index is None else 2):
         return NotImplemented
-    found = vectors(op, (block.img_mod, block.txt_mod), temb)
-    for_image, for_text = found or (block.img_mod(temb), block.txt_mod(temb[:rows]))
+    for_image, for_text = vectors(op, (block.img_mod, block.txt_mod), temb)
+    for_image = block.img_mod(temb) if for_image is None else for_image
+    for_text = block.txt_mod(temb[:rows]) if for_text is None else for_text
     image, text = for_image[:, None].chunk(6, 2), for_text[:rows, None].chunk(6, 2)
     shift, scale, gate = _by_token(image[:3], modulate_index)
     norms = [
@@ -161,5 +162,6 @@ FAMILY = Family(
             attention, _PROCESSOR, masks_keys=True
         ),
         **feed_forward.BLOCKS,
+        **modulation.BLOCKS,
     },
 )

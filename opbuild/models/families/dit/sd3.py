@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from opbuild.models.families.dit import attention as heads
-from opbuild.models.families.dit import feed_forward, step
+from opbuild.models.families.dit import feed_forward, modulation, step
 from opbuild.models.families.dit.linear import Residual, add, project
 from opbuild.models.families.dit.modulation import adaptive_norms
 from opbuild.models.families.family import Block, Family, Model
@@ -133,5 +133,6 @@ FAMILY = Family(
         "diffusers.models.attention.JointTransformerBlock": Block("joint block", joint_block),
         "diffusers.models.attention_processor.Attention": heads.block(attention, _PROCESSOR),
         **feed_forward.BLOCKS,
+        **modulation.BLOCKS,
     },
 )

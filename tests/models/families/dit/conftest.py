@@ -30,11 +30,8 @@ def stock_calls():
                 module = frame.f_locals.get("self")
                 calls.update([type(module).__name__] if module in inside else [])
 
-        # SD 3's last block has a norm for the text alone, which is not worth fusing.
         inside = {
-            module
-            for path, module in model.named_modules()
-            if isinstance(module, norms) and "blocks" in path and "norm1_context" not in path
+            m for path, m in model.named_modules() if isinstance(m, norms) and "blocks" in path
         }
         # A hook or a mode would make the blocks step aside.
         sys.setprofile(note)

@@ -13,15 +13,15 @@ FAMILIES = ("flux", "sd3", "wan", "qwen")
 
 
 def config(family, head=16):
-    common = {"num_layers": 3, "num_attention_heads": 2, "attention_head_dim": head}
+    common = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": head}
     axes = {"axes_dims_rope": (head // 4, head // 4, head // 2), "joint_attention_dim": TEXT}
     own = {
         "flux": axes
-        | {"in_channels": 16, "num_layers": 2, "num_single_layers": 2}
+        | {"in_channels": 16, "num_layers": 1, "num_single_layers": 2}
         | {"pooled_projection_dim": TEXT, "guidance_embeds": True},
         "sd3": {"sample_size": 8, "in_channels": 4, "out_channels": 4, "pos_embed_max_size": 12}
         | {"joint_attention_dim": TEXT, "pooled_projection_dim": TEXT, "qk_norm": "rms_norm"}
-        | {"caption_projection_dim": 2 * head, "dual_attention_layers": (0, 1)},
+        | {"caption_projection_dim": 2 * head, "dual_attention_layers": (0,)},
         "wan": {"in_channels": 4, "out_channels": 4, "text_dim": TEXT, "ffn_dim": 4 * head}
         | {"freq_dim": 16, "rope_max_seq_len": 32},
         "qwen": axes | {"in_channels": 16, "out_channels": 4},
@@ -118,7 +118,7 @@ SAMPLES = {
     "flux with packed projections": _sample("flux", change=_packed),
     "sd3 without norms": _sample("sd3", {"qk_norm": None, "dual_attention_layers": ()}),
     "sd3 with layer norms": _sample("sd3", {"qk_norm": "layer_norm"}),
-    "sd3 with a skipped layer": _sample("sd3", skip_layers=[1]),
+    "sd3 with a skipped layer": _sample("sd3", skip_layers=[0]),
     "wan from an image": _sample("wan", _FROM_IMAGE, **_IMAGE),
     "wan with packed projections": _sample("wan", _FROM_IMAGE, _packed, **_IMAGE),
     "wan with a timestep for each token": _sample(
