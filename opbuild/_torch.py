@@ -171,6 +171,21 @@ def tensor_internals(tensor: torch.Tensor) -> tuple[int, int, int] | None:
         return None
 
 
+def writes(op: Any) -> bool:
+    """Whether an op writes to an argument. Where torch cannot say, its name does."""
+    schema = getattr(op, "_schema", None)
+    return bool(schema.is_mutable) if schema else op.__name__.partition(".")[0].endswith("_")
+
+
+def graph_may_break() -> bool:
+    """Whether the trace in progress was asked for without `fullgraph`. No, if torch cannot say."""
+    current = _find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
+    try:
+        return not (current().one_graph or getattr(current(), "error_on_graph_break", False))
+    except (AttributeError, TypeError):
+        return False
+
+
 def warm_compile_workers() -> None:
     """Without it, or the next, inductor does the same when it first needs to."""
     _find("torch._inductor.async_compile:maybe_warm_pool", lambda: None)()
@@ -200,6 +215,9 @@ _REQUIRED = {
     },
     "Walking nested tensors": {
         name: f"torch.utils._pytree:{name}" for name in ("tree_leaves", "tree_map", "tree_map_only")
+    },
+    "Masks for transformers": {
+        "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     },
     "Noticing a write to a tensor": {
         "version_of": "torch:Tensor._version.__get__",

@@ -71,7 +71,7 @@ def _attention_calls(new: Inputs) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def attention(a: Accelerator) -> str:
-    """Attention matches the reference in float64, and leaves its inputs alone."""
+    """Attention and its gradients match the reference, and it leaves its inputs alone."""
     op, member, source = loaded(a, "attention")
     for new in Inputs.for_each_dtype(a):
         for what, call in _attention_calls(new):
@@ -84,7 +84,47 @@ def attention(a: Accelerator) -> str:
             for name, value in call.items():
                 if isinstance(value, torch.Tensor):
                     expect(new.widened(value).equal(wide[name]), member, f"wrote to its {name}")
+        for what, call in _training_calls(new):
+            with blaming(member):
+                got = _trained(op, call, new.device, new.dtype)
+            wanted = _trained(load_op("attention", portable=True), call, new.device, torch.float32)
+            expect_close(got, [new.widened(t) for t in wanted], new, member, what)
     return source
+
+
+def _training_calls(new: Inputs) -> Iterator[tuple[str, dict[str, Any]]]:
+    batch = {"q": new(2, 4, 70, 64), "k": new(2, 2, 150, 64), "v": new(2, 2, 150, 64)}
+    yield "the gradients of a causal call", {**batch, "causal": True}
+    if new.dtype != torch.float32:
+        return
+    options = {"causal": "lower_right", "window": (40, 0), "softcap": 3.0, "sinks": new(4)}
+    options |= {"dropout": 0.25, "return_lse": True}
+    yield "every option, and their gradients", {**batch, **options, "mask": new(4, 70, 150)}
+    packed = {name: t[0].transpose(0, 1) for name, t in batch.items()}
+    for side, bounds in (("q", [0, 9, 9, 66]), ("k", [0, 100, 103, 150])):
+        packed |= {f"cu_seqlens_{side}": torch.tensor(bounds, device=new.device)}
+    lengths = {"max_seqlen_q": 57, "max_seqlen_k": 100}
+    yield "packed sequences, and their gradients", {**packed, **lengths, **options}
+
+
+def _trained(
+    op: Any, call: dict[str, Any], device: torch.device, dtype: torch.dtype
+) -> list[torch.Tensor]:
+    """The results and then the gradients, leaving the generator as it was for the next call."""
+    leaves = {
+        name: t.detach().to(dtype).requires_grad_()
+        for name, t in call.items()
+        if isinstance(t, torch.Tensor) and t.is_floating_point()
+    }
+    attend = op.attention_varlen if "cu_seqlens_q" in call else op.attention
+    others = [] if device.type == "cpu" else [device]
+    with torch.enable_grad(), torch.random.fork_rng(others, device_type=device.type):
+        result = attend(**call | leaves)
+        results = [
+            t.nan_to_num(neginf=0.0) for t in (result if call.get("return_lse") else [result])
+        ]
+        loss = torch.stack([t.float().sin().sum() for t in results]).sum()
+        return [*(t.detach() for t in results), *torch.autograd.grad(loss, list(leaves.values()))]
 
 
 def _cache(op: Any, dtype: torch.dtype, device: torch.device | str) -> Any:

@@ -57,7 +57,7 @@ def traced(inputs: Inputs, lse: bool, backend: str) -> tuple[Tensor, Tensor | No
     return results
 
 
-class Eager(torch.autograd.Function):
+class _Eager(torch.autograd.Function):
     """Goes round the dispatcher, which would cost more than a small call's kernels do."""
 
     @staticmethod
@@ -82,6 +82,9 @@ class Eager(torch.autograd.Function):
             return (*_traced_gradients(_spread(inputs), *call), None)
         wanted = Wanted(needed[3], needed[4], True)
         return (*planner._backward(inputs, out, d_out, d_lse, wanted), None)
+
+
+eager: Any = _Eager.apply
 
 
 def _op(name: str, schema: str, run: Any, fake: Any, backward: Any, remember: Any = None) -> Any:

@@ -16,7 +16,7 @@ from opbuild.ops.checks import FLOATS, check_count, check_dense, shown
 
 MAX_HEAD_DIM = 512
 
-_NUMBERS = (float, int, Real, torch.SymFloat)
+_NUMBERS: Any = (float, int, Real, torch.SymFloat)
 
 
 class Options(NamedTuple):

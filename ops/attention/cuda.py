@@ -82,7 +82,7 @@ class CudaKernels:
     ) -> list[Callable[[], object]]:
         if not self._gpu(device).is_hopper:
             return []
-        family = ("plan", head_dim, dtype, frozenset(), torch.bool if masked else None)
+        family: Hashable = ("plan", head_dim, dtype, frozenset(), torch.bool if masked else None)
         jobs = self._hopper.build_jobs(head_dim, dtype, **masked)
         return [partial(self._if_buildable, family, job) for job in jobs]
 

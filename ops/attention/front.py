@@ -176,8 +176,7 @@ class Attention(Planner):
         trains = _trains(inputs)
         lse = return_lse or (trains and autograd.needs_lse(self, extras.sinks))
         if trains and not traced:
-            call = (self, inputs, lse, return_lse)
-            return autograd.Eager.apply(q, k, v, mask, extras.sinks, call)
+            return autograd.eager(q, k, v, mask, extras.sinks, (self, inputs, lse, return_lse))
         if not traced:
             results = self._forward(inputs, lse)
         elif trains or lse or not _is_plain(inputs) or autograd.is_transformed():

@@ -258,9 +258,8 @@ class Planner(Op[Kernels]):
             if kernel is not None:
                 return kernel
             self._warn(problem, "backward " * isinstance(request, Backward))
-        kernel = getattr(_REFERENCE, method)(request)
-        assert kernel is not None
-        return kernel
+        reference: Kernel = getattr(_REFERENCE, method)(request)
+        return reference
 
     def _warn(self, problem: Problem, direction: str) -> None:
         if not self._warned:

@@ -1,9 +1,13 @@
 """attn_implementation="opbuild" gives the stock model's results."""
 
 import copy
+import inspect
 import logging
+import os
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +18,7 @@ import opbuild
 from opbuild.errors import UnsupportedError
 from opbuild.ops.attention import Attention
 
+ROOT = Path(__file__).parents[2]
 PROMPTS = ["The capital of France is", "Hello", "In a hole in the ground there lived a"]
 SMALL = {
     "vocab_size": 97, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
@@ -33,14 +38,22 @@ def _registered():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The arguments of every call that reached our op."""
-    seen, attention = [], Attention.attention
+    """The arguments of every call that reached our op, by name."""
+    seen = []
 
-    def recording(self, *args):
-        seen.append(args)
-        return attention(self, *args)
+    def record(name):
+        method = getattr(Attention, name)
 
-    monkeypatch.setattr(Attention, "attention", recording)
+        def recording(*args, **kwargs):
+            call = inspect.signature(method).bind(*args, **kwargs)
+            call.apply_defaults()
+            seen.append(SimpleNamespace(**call.arguments))
+            return method(*args, **kwargs)
+
+        monkeypatch.setattr(Attention, name, recording)
+
+    record("attention")
+    record("attention_varlen")
     return seen
 
 
@@ -122,12 +135,12 @@ def test_grouped_heads_and_sliding_windows_match(device, calls, kind, padded):
     batch = tokens(device, padded)
     assert_same_where_real(ours(**batch).logits, stock(**batch).logits, batch)
     assert_same_generation(ours, stock, batch)
-    assert {(q.size(1), k.size(1)) for q, k, *_ in calls} == {(4, 2)}
+    assert {(call.q.size(1), call.k.size(1)) for call in calls} == {(4, 2)}
 
 
 def test_an_unpadded_prompt_needs_no_mask(calls):
     pair("llama", **GROUPED)[1](**tokens(padded=False))
-    assert [(mask, causal) for *_, mask, causal, _ in calls] == [(None, True)] * 2
+    assert [(call.mask, call.causal) for call in calls] == [(None, True)] * 2
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -226,30 +239,173 @@ def test_a_model_that_sdpa_cannot_serve_matches_when_it_asks_for_nothing_more(ca
     assert calls
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings", "named"),
-    [
-        ("gemma2", {}, "soft-capped scores"),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "attention sinks"),
-    ],
-)
-def test_what_no_mask_can_express_is_refused(kind, settings, named):
-    ours = pair(kind, **GROUPED, **settings)[1]
-    with pytest.raises(UnsupportedError, match=f'{named}.*"eager"'):
-        ours(**tokens())
-
-
 def test_attention_weights_are_refused():
     with pytest.raises(UnsupportedError, match="attention weights"):
         pair("llama", **GROUPED)[1](**tokens(), output_attentions=True)
 
 
-def test_dropout_is_refused_in_training_only():
+def test_dropout_applies_in_training_only(calls):
     stock, ours = pair("llama", **GROUPED, attention_dropout=0.5)
     batch = tokens()
     assert_same_where_real(ours(**batch).logits, stock(**batch).logits, batch)
-    with pytest.raises(UnsupportedError, match=r"dropout 0\.5.*eval"):
-        ours.train()(**batch)
+    assert not torch.equal(ours.train()(**batch).logits, ours(**batch).logits)
+    assert [call.dropout for call in calls[:4]] == [0, 0, 0.5, 0.5]
+
+
+DECODERS = {
+    "llama": GROUPED,
+    "mistral": {**GROUPED, "sliding_window": 6},
+    "gemma2": {**GROUPED, "sliding_window": 6, "attn_logit_softcapping": 0.5},
+    "gpt_oss": {**GROUPED, "sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+def packed_tokens(device="cpu", cuts=(9, 21, 1)):
+    positions = torch.stack([torch.cat([torch.arange(n), torch.arange(21 - n)]) for n in cuts])
+    ids = tokens(device, padded=False)["input_ids"]
+    return {"input_ids": ids, "position_ids": positions.to(device), "use_cache": False}
+
+
+def assert_same_training(ours, stock, batch, real=None):
+    """The outputs at real positions are the same, and so are the gradients of a loss on them."""
+    real = batch.get("attention_mask") if real is None else real
+    results = []
+    for model in (ours, stock):
+        model.zero_grad()
+        with torch.enable_grad():
+            out = model(**batch)[0]
+            out = out if real is None else out[real.bool()]
+            out.sin().mean().backward()
+        gradients = [p.grad for p in model.parameters() if p.grad is not None]
+        results.append([out, *gradients])
+    largest = max(gradient.norm() for gradient in gradients)
+    for got, wanted in zip(*results, strict=True):
+        # A key's bias has no gradient but rounding errors.
+        assert (got - wanted).norm() <= 2e-4 * wanted.norm() + 1e-6 * largest
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_a_decoder_trains_as_eager_does_without_a_dense_mask(device, calls, kind):
+    stock, ours = pair(kind, device, **DECODERS[kind])
+    for batch in (tokens(device, padded=False), tokens(device), packed_tokens(device)):
+        assert_same_training(ours.train(), stock.train(), batch)
+    masks = [getattr(call, "mask", "packed") for call in calls[::2]]
+    assert (masks[0], masks[1].shape, masks[2]) == (None, (3, 1, 1, 21), "packed")
+    assert {call.window for call in calls[::2]} == {None if kind == "llama" else (5, None)}
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
+def test_caps_and_sinks_generate_the_stock_text(device, kind, cache):
+    stock, ours = pair(kind, device, **DECODERS[kind])
+    options = {"cache_implementation": cache, "disable_compile": True}
+    assert_same_generation(ours, stock, tokens(device), **options)
+    assert_same_generation(ours, stock, tokens(device), prefill_chunk_size=8, **options)
+
+
+def test_t5_trains_its_position_biases_and_generates(device):
+    sizes = {"vocab_size": 97, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2}
+    auto = transformers.AutoModelForSeq2SeqLM
+    stock, ours = pair("t5", device, auto, **sizes, num_heads=4, decoder_start_token_id=0)
+    targets = tokens(device, padded=False, length=7)
+    batch = tokens(device) | {"decoder_input_ids": targets["input_ids"]}
+    assert_same_training(ours, stock, batch, targets["attention_mask"])
+    assert_same_generation(ours, stock, tokens(device))
+
+
+def test_vit_trains(device):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 64}
+    stock, ours = pair(
+        "vit", device, AutoModel, **sizes, intermediate_size=48, initializer_range=0.2
+    )
+    assert_same_training(ours, stock, {"pixel_values": torch.randn(2, 3, 64, 64, device=device)})
+
+
+def test_an_encoders_window_reaches_both_ways(calls):
+    ids = {f"{name}_token_id": 1 for name in ("cls", "sep", "eos")}
+    stock, ours = pair("modernbert", auto=AutoModel, **SMALL | ids, local_attention=8)
+    assert_same_training(ours, stock, tokens())
+    assert [call.window for call in calls] == [None, (4, 4)]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers_get_the_rule_too(calls, reentrant):
+    stock, ours = pair("gpt2", **SMALL, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0)
+    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_training(ours.train(), stock, tokens() | {"use_cache": False})
+    assert [call.mask.shape for call in calls] == [(3, 1, 1, 21)] * 4
+
+
+def test_a_collators_bounds_hold_even_with_a_cache():
+    stock, ours = pair("mistral", **DECODERS["mistral"])
+    rows = [{"input_ids": ids.tolist()} for ids in tokens()["input_ids"][0].split([9, 12])]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    wanted = stock(**collate(rows), use_cache=False).logits
+    torch.testing.assert_close(ours(**collate(rows)).logits, wanted, atol=1e-4, rtol=1e-4)
+
+
+def make_masks(models, batch, **more):
+    from transformers.masking_utils import create_sliding_window_causal_mask as create
+
+    rest = (batch.get("attention_mask"), None, batch.get("position_ids"))
+    return [create(model.config, torch.zeros(3, 21, 1), *rest, **more) for model in models]
+
+
+@pytest.mark.parametrize("batch", [tokens, packed_tokens])
+def test_other_code_sees_the_dense_mask_and_may_write_to_it(batch):
+    models = pair("gemma2", **DECODERS["gemma2"])
+    masks = make_masks(models, batch())
+    assert type(masks[1]) is not torch.Tensor
+    assert torch.equal(*masks)
+    outs = []
+    for model, mask in zip(models, masks, strict=True):
+        mask[:, :, :, :3] = 0  # A prefix that every query sees.
+        outs.append(model(batch()["input_ids"], attention_mask=mask).logits)
+    torch.testing.assert_close(*outs, atol=1e-4, rtol=1e-4)
+
+
+def test_a_rule_with_something_laid_over_it_stays_dense():
+    models = pair("gemma2", **DECODERS["gemma2"])
+    blocks = torch.where(torch.arange(21) < 5, 0, -1).expand(3, -1)
+    for more in ({"block_sequence_ids": blocks}, {"or_mask_function": lambda b, h, q, k: k < 2}):
+        assert torch.equal(*make_masks(models, packed_tokens(), **more))
+
+
+@pytest.mark.parametrize(
+    ("how", "batch", "dense"),
+    [
+        ("whole", tokens, False),
+        ("whole", packed_tokens, True),
+        ("with breaks", packed_tokens, False),
+        ("layers", tokens, False),
+        ("layers", packed_tokens, False),
+    ],
+)
+def test_a_compiled_model_trains(device, monkeypatch, how, batch, dense):
+    stock, ours = pair("gemma2", device, **DECODERS["gemma2"])
+    torch.compiler.reset()
+    for module in ours.model.layers if how == "layers" else [ours]:
+        module.compile(fullgraph=how != "with breaks", backend="aot_eager")
+    masks, forward = [], Attention._forward
+
+    def recording(self, inputs, lse):
+        masks.append(inputs.mask)
+        return forward(self, inputs, lse)
+
+    monkeypatch.setattr(Attention, "_forward", recording)
+    assert_same_training(ours, stock, batch(device))
+    assert [mask is not None and mask.size(2) > 1 for mask in masks] == [dense] * 2
+
+
+def test_compiled_layers_take_any_packing_without_compiling_again():
+    stock, ours = pair("llama", **GROUPED)
+    torch.compiler.reset()
+    for layer in ours.model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    for cuts in [(9, 12, 7), (5, 21, 2)]:
+        assert_same_training(ours, stock, packed_tokens(cuts=cuts))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_training(ours, stock, packed_tokens(cuts=(4, 3, 2)))
 
 
 def test_a_loaded_model_can_switch_to_ours_and_back(calls):
@@ -269,3 +425,21 @@ def test_without_transformers_the_error_says_what_to_install():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install "transformers>=5"' in result.stderr.splitlines()[-1]
+
+
+def test_a_sharded_model_trains_as_eager_does():
+    code = """if True:
+        import torch, opbuild
+        from opbuild import deepcompile
+        from tests.models.test_transformers import DECODERS, packed_tokens, pair, tokens
+        opbuild.register_transformers()
+        stock, ours = pair("gemma2", **DECODERS["gemma2"] | {"num_hidden_layers": 1})
+        ours = deepcompile.fully_shard(ours.train(), backend="eager")
+        for batch in (tokens() | {"use_cache": False}, packed_tokens()):
+            for model in (stock, ours):
+                model(**batch).logits[:, -2:].sin().sum().backward()
+        for got, wanted in zip(ours.parameters(), stock.parameters(), strict=True):
+            torch.testing.assert_close(got.grad.full_tensor(), wanted.grad, atol=1e-3, rtol=1e-3)
+    """
+    environment = os.environ | {"OPBUILD_ACCELERATOR": "cpu"}
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, check=True)

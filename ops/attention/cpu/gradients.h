@@ -153,6 +153,8 @@ class Chunk {
   void pack(const Gradients& g, int64_t first) {
     for_rows(p_, kv_head_, first, count_, [&](int r, int64_t h, int64_t i) {
       const auto at = [&](const View& view) { return view.at(b_, h, p_.first_query + i); };
+      // With few keys, waiting for rows is most of the time. pack_rows asks for its own.
+      fetch_ahead(g.dq, at(g.dq), p_.head_dim), fetch_ahead(p_.out, rows_[r].out, p_.value_dim);
       others_[r].query = at(g.d_out), others_[r].out = at(g.dq);
       d_mask_[r] = reinterpret_cast<float*>(at(g.d_mask));
       pack_rows(p_.q, rows_[r].query, 1, p_.head_dim, q_rows_.from(r, 0).data, 0, 16);
@@ -170,6 +172,12 @@ class Chunk {
       pack_columns<T>(rows_, width_, &Row::query, p_.q.step, 0, p_.head_dim, p_.scale, q_.data);
       pack_columns<T>(others_, width_, &Row::query, g.d_out.step, 0, p_.value_dim, 1, d_out_.data);
     });
+  }
+
+  INLINE static void fetch_ahead(const View& view, const char* row, int length) {
+    for (int at = 0; at < length * view.element_size; at += 64) {
+      __builtin_prefetch(row + 8 * view.position + at, 0, 2);
+    }
   }
 
   float dot_with_out(int r) const {
