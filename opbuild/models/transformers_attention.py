@@ -167,10 +167,10 @@ def _make_mask(*args: Any, **kwargs: Any) -> Any:
         _takes_rules(config)
         and all(isinstance(offset, int) for offset in offsets)
         and kwargs["q_length"] > 1
-        and not (torch.compiler.is_exporting() or _torch.is_tracing() or kwargs.get("use_vmap"))
+        and not (torch.compiler.is_exporting() or kwargs.get("use_vmap"))
     ):
         if not torch.compiler.is_compiling():
-            rule = read_rule(kwargs["mask_function"])
+            rule = None if _torch.is_tracing() else read_rule(kwargs["mask_function"])
         elif (rule := _evident_rule(kwargs)) is None and _graph_may_break():
             return _make_mask_outside_the_graph(*args, **kwargs)
         if rule is not None and _is_aligned(rule, kwargs):

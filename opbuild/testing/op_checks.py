@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opbuild.ops.attention import reference
+from opbuild.ops.attention import Attention, reference
 from opbuild.plugin import builder_lookup
 from opbuild.plugin.accelerator import Accelerator
 from opbuild.plugin.selection import load_op
@@ -84,6 +84,8 @@ def attention(a: Accelerator) -> str:
             for name, value in call.items():
                 if isinstance(value, torch.Tensor):
                     expect(new.widened(value).equal(wide[name]), member, f"wrote to its {name}")
+    # A plugin may bring a front of its own, which has none of the options.
+    for new in Inputs.for_each_dtype(a) if isinstance(op, Attention) else ():
         for what, call in _training_calls(new):
             with blaming(member):
                 got = _trained(op, call, new.device, new.dtype)

@@ -6,7 +6,6 @@ import logging
 import os
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,8 +16,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 import opbuild
 from opbuild.errors import UnsupportedError
 from opbuild.ops.attention import Attention
+from tests import ROOT
 
-ROOT = Path(__file__).parents[2]
 PROMPTS = ["The capital of France is", "Hello", "In a hole in the ground there lived a"]
 SMALL = {
     "vocab_size": 97, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,

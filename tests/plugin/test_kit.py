@@ -135,6 +135,10 @@ WRONG_ATTENTION = {
     "an empty row": lambda right: lambda **call: (out := right(**call)).where(out != 0, torch.nan),
     "is allowed": lambda right: lambda **call: right(**call) * 1.001,
     "float16": lambda right: lambda **call: right(**call).float(),
+    "every option": lambda right: lambda **call: right(**{**call, "softcap": None}),
+    "gradients of a causal call": lambda right: (
+        lambda q, **call: right(q=q + (q - q.detach()), **call)
+    ),
     "wrote to its q": lambda right: lambda **call: call["q"].copy_(right(**call)),
 }
 

@@ -88,7 +88,9 @@ def attention_op(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Attent
         and F.scaled_dot_product_attention is _torch.stock_sdpa
     )
     accelerator = _accelerator(q.device) if fits else None
-    return None if accelerator is None else _attention(accelerator, q.device)
+    op = None if accelerator is None else _attention(accelerator, q.device)
+    trails_sdpa = getattr(getattr(op, "kernels", None), "trails_sdpa", None)
+    return None if trails_sdpa and trails_sdpa(q, k, mask) else op
 
 
 def attend(
