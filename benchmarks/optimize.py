@@ -1,7 +1,6 @@
 """Times opbuild.optimize beside eager, graphs alone and torch.compile. The weights are random.
 
-    python benchmarks/optimize.py --json results.json
-    python benchmarks/optimize_chart.py results.json docs/optimize.svg
+    python benchmarks/optimize.py --json unets.json
 
 Each model and way has a process of its own. From empty caches, torch.compile works on all the
 models at once while opbuild takes them one by one, which needs about 16 cores and 30 GB of GPU

@@ -178,8 +178,8 @@ def main(arguments=None):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         results = Run(options.models, caches, options.tiny)
         with results.loaded(hopper=True):
-            results.start_at_once("eager")
             results.find_references()
+            results.start_at_once("eager")
             results.start_opbuild()
             if not options.no_compile:
                 results.start_at_once("torch.compile", keep=["cold_s"])
