@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opbuild.cuda.launch import LATE
 from opbuild.ops.divisor import divisor
+from opbuild.ops.gpu import gpu_of
 from opbuild.ops.spatial.native import Libraries
 from opbuild.ops.transformer.layers import Linear, Norm
 
@@ -18,10 +19,15 @@ from opbuild.ops.transformer.layers import Linear, Norm
 _HELD = 3
 _LAYERS = 4
 _MAX_THREADS = 1024
+# As in modulate.cuh.
+_STAGES = 3
+_MAX_NORM_THREADS = 512
 
 _WARP = 32
 _THREADS = 128  # Narrow rows share a block of this many.
 _STRETCH_THREADS = 256
+_RESIDENT_THREADS = 512  # Of the norm's kernel, which needs 128 registers.
+_MAX_RUN = 16
 _PLANS = 1024
 
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
@@ -35,14 +41,14 @@ def serves(layer: Norm | Linear, width: int) -> bool:
     pack = 16 // layer.x.itemsize
     if width % pack or batch * length >= 2**31 - _THREADS:
         return False
-    if isinstance(layer, Linear):
-        if not layer.has_heads:
-            return True
-        sizes = [] if layer.norm is None or len(layer.norm) == width else [len(layer.norm)]
-        sizes += [] if layer.rotary is None else [2 * layer.rotary.shape[1]]
-        if any(size % pack or _WARP * pack % size for size in sizes):
-            return False
-    return width <= _MAX_THREADS * _HELD * pack
+    if isinstance(layer, Norm):
+        return width <= _MAX_NORM_THREADS * _HELD * pack
+    if not layer.has_heads:
+        return True
+    sizes = [] if layer.norm is None or len(layer.norm) == width else [len(layer.norm)]
+    sizes += [] if layer.rotary is None else [2 * layer.rotary.shape[1]]
+    fit = all(size % pack == _WARP * pack % size == 0 for size in sizes)
+    return fit and width <= _MAX_THREADS * _HELD * pack
 
 
 class RowKernels:
@@ -86,17 +92,31 @@ class RowKernels:
         warps = -(-width * dtype.itemsize // (16 * _HELD * _WARP))
         stretches = -(-warps * _WARP // _STRETCH_THREADS) if kernel == "pointwise_kernel" else 1
         lanes = -(-warps // stretches) * _WARP
-        rows = max(1, _THREADS // lanes)
+        is_norm = kernel == "modulate_kernel"
+        rows = 1 if is_norm else max(1, _THREADS // lanes)
+        sequences = [operands[0][0][:2] for operands, _ in layers]
+        run = _tokens_in_a_block(sequences, lanes, device) if is_norm else 1
         structs, spans, blocks = list[Any](), list[Any](), 0
-        for operands, rest in layers:
-            batch, length, _ = operands[0][0]
-            structs.append((*map(_operand, operands), *rest))
-            spans.append((blocks, batch * length, divisor(length)))
-            blocks += -(-batch * length // rows)
+        for (operands, rest), (batch, length) in zip(layers, sequences, strict=True):
+            runs = -(-length // run)
+            structs.append((*map(_operand, operands), *rest, *(length, run) * is_norm))
+            spans.append((blocks, batch * runs, divisor(runs)))
+            blocks += -(-batch * runs // rows)
+        shared = 16 * _STAGES * _HELD * lanes * is_norm
         unused = [None] * (_LAYERS - len(layers))
         function = getattr(self.libraries[dtype], kernel)
-        configured = function.configure((blocks, stretches), (lanes, rows), dependent=True)
+        configured = function.configure((blocks, stretches), (lanes, rows), shared, dependent=True)
         return configured.bind(device, (structs + unused, spans + unused, width))
+
+
+def _tokens_in_a_block(sequences: Sequence[Any], lanes: int, device: torch.device) -> int:
+    """As many as fill the GPU's last wave, in as few waves as `_MAX_RUN` allows."""
+    wave = gpu_of(device).multiprocessors * (_RESIDENT_THREADS // lanes)
+
+    def waves(run: int) -> int:
+        return -(-sum(batch * -(-length // run) for batch, length in sequences) // wave)
+
+    return min(range(1, _MAX_RUN + 1), key=waves)
 
 
 def _layout(x: Tensor | None) -> Layout | None:

@@ -76,7 +76,10 @@ struct Group {
   }
 };
 
-__device__ inline int column_of(int pack) { return (pack * blockDim.x + threadIdx.x) * V; }
+// A warp's packs are neighbours, so a thread's lie at constant offsets.
+__device__ inline int column_of(int pack) {
+  return (threadIdx.x / 32 * 32 * kHeld + threadIdx.x % 32) * V + pack * 32 * V;
+}
 
 // Zeros past the row's end.
 __device__ inline void load_row(Wide (&packs)[kHeld], const Operand& from, const Row& row, int first = 0) {
@@ -87,18 +90,35 @@ __device__ inline void load_row(Wide (&packs)[kHeld], const Operand& from, const
   }
 }
 
-// Every thread of the block must call it, and each call needs its own `across_warps`.
-__device__ inline float row_sum(float value, float (&across_warps)[kMaxThreads / 32]) {
-  value = warp_sum(value);
-  const int warps = blockDim.x / 32, lane = threadIdx.x % 32;
-  if (warps == 1) return value;
-  float* const mine = across_warps + threadIdx.y * warps;
-  if (lane == 0) mine[threadIdx.x / 32] = value;
-  __syncthreads();
-  value = 0.f;
+// A sum over the threads of a row. Every thread of the block must take part.
+struct RowSum {
+  // For each row of the block, an entry for each warp and zeros up to a multiple of four.
+  using Shared = float4[kMaxThreads / 32 / 4];
+
+  __device__ RowSum(Shared& shared) : quads_((blockDim.x + 127) / 128), parts_(shared + threadIdx.y * quads_) {
+    if (threadIdx.x < 4 * quads_ && threadIdx.x >= blockDim.x / 32) entry(threadIdx.x) = 0.f;
+  }
+
+  // Another barrier must lie between two calls.
+  __device__ float operator()(float value) const {
+    value = warp_sum(value);
+    if (threadIdx.x % 32 == 0) entry(threadIdx.x / 32) = value;
+    __syncthreads();
+    value = total(0);
 #pragma unroll 1
-  for (int warp = 0; warp < warps; ++warp) value += mine[warp];
-  return value;
-}
+    for (int quad = 1; quad < quads_; ++quad) value += total(quad);
+    return value;
+  }
+
+ private:
+  __device__ float& entry(int warp) const { return reinterpret_cast<float*>(parts_)[warp]; }
+  __device__ float total(int quad) const {
+    const float4 four = parts_[quad];
+    return (four.x + four.y) + (four.z + four.w);
+  }
+
+  int quads_;
+  float4* parts_;
+};
 
 }  // namespace transformer

@@ -3,63 +3,10 @@
 //
 // Bound: memory. A row is read once and written once, with fp32 in between; weights, modulations and
 // angles come from the caches. A thread writes only what it has read, so a result may replace its input.
+#include "modulate.cuh"
 #include "rows.cuh"
 
 namespace transformer {
-
-struct Norm {
-  Operand x, out, weight, bias, scale, shift;
-  float eps;
-};
-
-__global__ void __launch_bounds__(kMaxThreads) modulate_kernel(const __grid_constant__ Group<Norm> group) {
-  __shared__ float across_warps[3][kMaxThreads / 32];
-  const Row row = group.row();
-  const Norm& p = group.layers[row.layer];
-  const float share = 1.f / group.width;
-  await_inputs();
-
-  Wide x[kHeld];
-  load_row(x, p.x, row);
-  float total = 0.f, squares = 0.f, drift = 0.f;
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-#pragma unroll
-    for (int j = 0; j < V; ++j) total += x[i][j];
-  }
-  const float mean = row_sum(total, across_warps[0]) * share;
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    if (column_of(i) >= row.end) break;
-#pragma unroll
-    for (int j = 0; j < V; ++j) squares += (x[i][j] - mean) * (x[i][j] - mean), drift += x[i][j] - mean;
-  }
-  // The mean's own rounding shows only in fp32, as what the centred values add up to.
-  drift = V == 4 ? row_sum(drift, across_warps[2]) * share : 0.f;
-  const float variance = row_sum(squares, across_warps[1]) * share - drift * drift;
-  const float scale = rsqrtf((variance < 0.f ? 0.f : variance) + p.eps);
-
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    const int column = column_of(i);
-    if (column >= row.end) break;
-    float values[V];
-#pragma unroll
-    for (int j = 0; j < V; ++j) values[j] = (x[i][j] - mean - drift) * scale;
-    const auto apply = [&](const Operand& operand, auto combine) {
-      if (!operand) return;
-      float other[V];
-      operand.read(row, column, other);
-#pragma unroll
-      for (int j = 0; j < V; ++j) values[j] = combine(values[j], other[j]);
-    };
-    apply(p.weight, [](float y, float weight) { return y * weight; });
-    apply(p.bias, [](float y, float bias) { return y + bias; });
-    apply(p.scale, [](float y, float scale) { return y * scale + y; });
-    apply(p.shift, [](float y, float shift) { return y + shift; });
-    Wide::round(values).store(p.out.at(row) + column);
-  }
-}
 
 // A norm spans the row, or a head. A head is a power of two of at most a warp's packs, so a thread
 // meets the same place in every head.
@@ -70,7 +17,7 @@ struct Heads {
 };
 
 __global__ void __launch_bounds__(kMaxThreads) rms_rotary_kernel(const __grid_constant__ Group<Heads> group) {
-  __shared__ float across_warps[kMaxThreads / 32];
+  __shared__ RowSum::Shared across_warps;
   const Row row = group.row();
   const Heads& p = group.layers[row.layer];
   const bool whole = p.norm_size == group.width;
@@ -88,7 +35,7 @@ __global__ void __launch_bounds__(kMaxThreads) rms_rotary_kernel(const __grid_co
       for (int j = 0; j < V; ++j) scales[i] += x[i][j] * x[i][j];
       total += scales[i];
     }
-    if (whole) total = row_sum(total, across_warps);
+    if (whole) total = RowSum(across_warps)(total);
     for (int step = whole ? 0 : p.norm_size / V / 2; step; step /= 2) {
 #pragma unroll
       for (float& part : scales) part += __shfl_xor_sync(~0u, part, step);

@@ -1,0 +1,118 @@
+// LayerNorm with a scale and a shift.
+//
+// Tiling: a block takes a run of one sequence's tokens, a row at a time, so a thread works out its columns'
+// gain and offset once. Its packs of the next rows are meanwhile on their way to slots of its own in
+// shared memory. The variance is taken around the mean.
+#pragma once
+
+#include <opbuild/device/async_copy.cuh>
+
+#include "rows.cuh"
+
+namespace transformer {
+
+// As in launchers.py.
+constexpr int kStages = 3;
+constexpr int kMaxNormThreads = 512;
+
+constexpr int kPackStep = 32 * sizeof(Wide);
+
+struct Norm {
+  Operand x, out, weight, bias, scale, shift;
+  float eps;
+  int length, run;  // Tokens in a sequence, and in a block. The group's rows are runs.
+};
+
+// y * gain + offset is the norm's own weight and bias, and then the modulation.
+struct Affine {
+  float gain[V], offset[V];
+
+  __device__ void read(const Norm& p, const Row& row, int column) {
+    float factor[V] = {}, term[V] = {};
+    if (p.scale) p.scale.read(row, column, factor);
+    if (p.shift) p.shift.read(row, column, term);
+#pragma unroll
+    for (int j = 0; j < V; ++j) gain[j] = 1.f + factor[j], offset[j] = term[j];
+    if (p.bias) {
+      p.bias.read(row, column, term);
+#pragma unroll
+      for (int j = 0; j < V; ++j) offset[j] += term[j] * gain[j];
+    }
+    if (p.weight) {
+      p.weight.read(row, column, factor);
+#pragma unroll
+      for (int j = 0; j < V; ++j) gain[j] *= factor[j];
+    }
+  }
+};
+
+__global__ void __launch_bounds__(kMaxNormThreads) modulate_kernel(const __grid_constant__ Group<Norm> group) {
+  extern __shared__ Wide slots[];  // [thread, stage, pack]. An odd count for each thread avoids bank conflicts.
+  __shared__ RowSum::Shared across_warps[3];
+  const RowSum sum_values(across_warps[0]), sum_squares(across_warps[1]), sum_drift(across_warps[2]);
+  Row row = group.row();
+  const Norm& p = group.layers[row.layer];
+  row.token *= p.run;
+  const int tokens = min(p.run, p.length - row.token);
+  const bool by_token = p.scale.token_stride | p.shift.token_stride;
+  const int held = (row.end - column_of(0) + 32 * V - 1) / (32 * V);  // This thread's packs inside the row.
+  const float share = 1.f / group.width;
+  const char* from = p.x.at<char>(row) + column_of(0) * sizeof(Element);
+  char* to = p.out.at<char>(row) + column_of(0) * sizeof(Element);
+  const auto slot = [&](int stage, int pack) { return slots + (threadIdx.x * kStages + stage) * kHeld + pack; };
+  const auto fetch = [&](int token, int stage) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (token < tokens && i < held) cp_async(slot(stage, i), from + i * kPackStep);
+    }
+    cp_async_commit();
+    from += p.x.token_stride;
+  };
+  await_inputs();
+
+#pragma unroll
+  for (int stage = 0; stage < kStages; ++stage) fetch(stage, stage);
+  Affine affine[kHeld];
+#pragma unroll 1
+  for (int token = 0, stage = 0; token < tokens; ++token, ++row.token, to += p.out.token_stride) {
+    if (token == 0 || by_token) {
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) affine[i].read(p, row, min(column_of(i), row.end - V));
+    }
+    cp_async_wait<kStages - 1>();
+    float values[kHeld][V], totals[kHeld] = {};
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const Wide x = i < held ? *slot(stage, i) : Wide{};
+#pragma unroll
+      for (int j = 0; j < V; ++j) totals[i] += values[i][j] = x[j];
+      if (i) totals[0] += totals[i];
+    }
+    const float mean = sum_values(totals[0]) * share;
+    fetch(token + kStages, stage);
+    stage = stage + 1 == kStages ? 0 : stage + 1;
+
+    float squares = 0.f, drift = 0.f;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      float part = 0.f, rest = 0.f;
+#pragma unroll
+      for (int j = 0; j < V; ++j) values[i][j] -= mean, part += values[i][j] * values[i][j], rest += values[i][j];
+      if (i < held) squares += part, drift += rest;
+    }
+    // The mean's own rounding shows only in fp32, as what the centred values add up to.
+    drift = V == 4 ? sum_drift(drift) * share : 0.f;
+    const float variance = sum_squares(squares) * share - drift * drift;
+    const float scale = rsqrtf((variance < 0.f ? 0.f : variance) + p.eps);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+#pragma unroll
+      for (int j = 0; j < V; ++j) {
+        values[i][j] = (values[i][j] - drift) * scale * affine[i].gain[j] + affine[i].offset[j];
+      }
+      if (i < held) Wide::round(values[i]).store(reinterpret_cast<Element*>(to + i * kPackStep));
+    }
+  }
+}
+
+}  // namespace transformer
