@@ -19,15 +19,15 @@ def group_norm(call: Call) -> None:
     _check_input(op, x, image=True)
     images, channels, height, width = x.shape
     if skip is not None:
-        _check_like(op, "skip", skip, x, (images, None, height, width))
+        check_like(op, "skip", skip, x, (images, None, height, width))
         channels += skip.shape[1]
     check_count("groups", call.groups, op=op)
     if channels % call.groups:
         raise InputError(f"{op}: {call.groups} groups do not divide {channels} channels.")
     _check_affine(op, call, channels)
-    _check_like(op, "input_bias", call.input_bias, x, (channels,))
+    check_like(op, "input_bias", call.input_bias, x, (channels,))
     shared = isinstance(shift, Tensor) and shift.shape[:1] == (1,)
-    _check_like(op, "shift", shift, x, (1 if shared else images, channels))
+    check_like(op, "shift", shift, x, (1 if shared else images, channels))
 
 
 def layer_norm(call: Call, op: str = "layer_norm") -> None:
@@ -39,7 +39,7 @@ def add_layer_norm(call: Call) -> None:
     layer_norm(call, op := "add_layer_norm")
     if call.residual is None:
         raise InputError(f"{op}: residual is None. Without one, call layer_norm.")
-    _check_like(op, "residual", call.residual, call.x, call.x.shape)
+    check_like(op, "residual", call.residual, call.x, call.x.shape)
 
 
 def activation(call: Call) -> None:
@@ -51,9 +51,9 @@ def bias_add(call: Call) -> None:
     op, x = "bias_add", call.x
     _check_input(op, x)
     width = x.shape[1 if x.dim() == 4 else -1]
-    _check_like(op, "bias", call.bias, x, (width,))
-    _check_like(op, "residual", call.residual, x, x.shape)
-    _check_like(op, "residual_bias", call.residual_bias, x, (width,))
+    check_like(op, "bias", call.bias, x, (width,))
+    check_like(op, "residual", call.residual, x, x.shape)
+    check_like(op, "residual_bias", call.residual_bias, x, (width,))
 
 
 def upsample_nearest(call: Call) -> None:
@@ -86,7 +86,7 @@ def linear(call: Call) -> None:
     if call.residual is not None:
         if call.activation is not None:
             raise InputError("linear: pass an activation or a residual, not both.")
-        _check_like(op, "residual", call.residual, x, (*x.shape[:-1], outputs))
+        check_like(op, "residual", call.residual, x, (*x.shape[:-1], outputs))
 
 
 def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
@@ -114,18 +114,18 @@ def conv2d(call: Call) -> Call:
             f"conv2d: a weight of shape {list(weight.shape)} does not fit into x of shape "
             f"{list(x.shape)} with padding {call.padding}. Use a larger image or more padding."
         )
-    _check_like(op, "residual", call.residual, x, (images, outputs, *size))
+    check_like(op, "residual", call.residual, x, (images, outputs, *size))
     if shortcut is None:
         return call
     if not isinstance(shortcut, Shortcut):
         raise InputError("conv2d: shortcut must be an op.Shortcut(x, weight, bias).")
     if call.residual is not None:
         raise InputError("conv2d: pass a residual or a shortcut, not both.")
-    _check_like(op, "shortcut.x", shortcut.x, x, (images, None, *size), optional=False)
-    _check_like(op, "shortcut.skip", shortcut.skip, x, (images, None, *size))
+    check_like(op, "shortcut.x", shortcut.x, x, (images, None, *size), optional=False)
+    check_like(op, "shortcut.skip", shortcut.skip, x, (images, None, *size))
     depth = shortcut.x.shape[1] + (0 if shortcut.skip is None else shortcut.skip.shape[1])
-    _check_like(op, "shortcut.weight", shortcut.weight, x, (outputs, depth, 1, 1), optional=False)
-    _check_like(op, "shortcut.bias", shortcut.bias, x, (outputs,))
+    check_like(op, "shortcut.weight", shortcut.weight, x, (outputs, depth, 1, 1), optional=False)
+    check_like(op, "shortcut.bias", shortcut.bias, x, (outputs,))
     return call
 
 
@@ -142,7 +142,7 @@ def _check_input(op: str, x: Tensor, *, image: bool = False) -> None:
         raise InputError(f"{op}: x must be {wanted}, and it is {list(x.shape)}.")
 
 
-def _check_like(
+def check_like(
     op: str, name: str, tensor: Tensor | None, x: Tensor, shape: Shape, optional: bool = True
 ) -> None:
     """On x's device, of its dtype, and of `shape`, in which None is any size."""
@@ -173,8 +173,8 @@ def _matches(shape: Sequence[int], pattern: Shape) -> bool:
 
 
 def _check_affine(op: str, call: Call, width: int) -> None:
-    _check_like(op, "weight", call.weight, call.x, (width,))
-    _check_like(op, "bias", call.bias, call.x, (width,))
+    check_like(op, "weight", call.weight, call.x, (width,))
+    check_like(op, "bias", call.bias, call.x, (width,))
     if not isinstance(call.eps, (int, float)) or not call.eps >= 0:
         raise InputError(f"{op}: eps must be a number that is not negative, not {call.eps!r}.")
 
@@ -190,6 +190,6 @@ def _check_activation(op: str, width: int, name: str) -> None:
 
 def _check_layer(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, row: Shape) -> int:
     """A weight whose rows have this shape, and its bias. Returns the number of outputs."""
-    _check_like(op, "weight", weight, x, (None, *row), optional=False)
-    _check_like(op, "bias", bias, x, (outputs := weight.shape[0],))
+    check_like(op, "weight", weight, x, (None, *row), optional=False)
+    check_like(op, "bias", bias, x, (outputs := weight.shape[0],))
     return outputs

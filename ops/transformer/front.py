@@ -12,8 +12,24 @@ from torch import Tensor
 from opbuild import _torch
 from opbuild.ops.checks import FLOATS
 from opbuild.ops.library import Op, needs_dispatcher
-from opbuild.ops.transformer import checks, layers
-from opbuild.ops.transformer.layers import Linear, Norm
+from opbuild.ops.transformer import checks
+from opbuild.ops.transformer.layers import Linear, Norm, reference
+from opbuild.ops.transformer.signature import signature_of
+
+Plan = Callable[[Sequence[Any]], list[Tensor]]
+
+_MAX_PLANS = 4096
+
+
+def _by_reference(layers: Sequence[Norm] | Sequence[Linear]) -> list[Tensor]:
+    return [reference(layer) for layer in layers]
+
+
+def _without_autocast(run: Callable[..., list[Tensor]], *arguments: object) -> list[Tensor]:
+    if not _torch.any_autocast():
+        return run(*arguments)
+    with _torch.without_autocast():
+        return run(*arguments)
 
 
 class Kernels:
@@ -22,19 +38,14 @@ class Kernels:
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
         return []
 
-    def norms(self, norms: Sequence[Norm]) -> list[Tensor]:
-        return [layers.normalised(norm) for norm in norms]
-
-    def linears(self, linears: Sequence[Linear]) -> list[Tensor]:
-        return [layers.projected(linear) for linear in linears]
+    def plan(self, layers: Sequence[Norm] | Sequence[Linear]) -> Plan:
+        """What runs these checked layers, and later ones that differ only in their addresses."""
+        return _by_reference
 
     def modulations(
         self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
     ) -> list[Tensor]:
         return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-
-
-_REFERENCE = Kernels()
 
 
 class DiffusionTransformer(Op[Kernels]):
@@ -48,31 +59,48 @@ class DiffusionTransformer(Op[Kernels]):
     Norm = Norm
     Linear = Linear
 
+    def __init__(self, backend: str, kernels: Kernels) -> None:
+        super().__init__(backend, kernels)
+        self._plans: dict[object, Plan] = {}
+
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
         """The builds that calls with this dtype would start. They may run in parallel threads."""
         return self.kernels.build_jobs(dtype, device) if dtype in FLOATS else []
 
     def norms(self, layers: Sequence[Norm]) -> list[Tensor]:
         """The result of each `Norm`: its `out`, or a new contiguous tensor."""
-        return self._run("norms", checks.norms(layers), layers)
+        return self._run(checks.norms, Norm, layers)
 
     def linears(self, layers: Sequence[Linear]) -> list[Tensor]:
         """The result of each `Linear`: its `out`, or a new contiguous tensor."""
-        return self._run("linears", checks.linears(layers), layers)
+        return self._run(checks.linears, Linear, layers)
 
     def modulations(
         self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] | None = None
     ) -> list[Tensor]:
         """Many linear layers of one `[batch, depth]`. The results may be columns of one matrix."""
         biases = [None] * len(weights) if biases is None else biases
-        return self._run("modulations", checks.modulations(x, weights, biases), x, weights, biases)
+        tensors = checks.modulations(x, weights, biases)
+        direct = not needs_dispatcher(*tensors) and _have_elements(tensors)
+        kernels = self.kernels if direct else Kernels()
+        return _without_autocast(kernels.modulations, x, weights, biases)
 
-    def _run(self, name: str, tensors: list[Tensor], *arguments: Any) -> list[Tensor]:
-        direct = tensors and not needs_dispatcher(*tensors) and all(map(Tensor.numel, tensors))
-        if direct and name != "modulations":
-            checks.outs(name, *arguments)
-        run: Callable[..., list[Tensor]] = getattr(self.kernels if direct else _REFERENCE, name)
-        if not _torch.any_autocast():
-            return run(*arguments)
-        with _torch.without_autocast():
-            return run(*arguments)
+    def _run(self, check: Callable[[Any], list[Tensor]], kind: type, layers: Any) -> list[Tensor]:
+        if (signature := signature_of(layers, kind)) is None:
+            check(layers)
+            plan: Plan | None = _by_reference
+        else:
+            plan = self._plans.get(signature)
+        if plan is None:
+            plan = _by_reference
+            if _have_elements(check(layers)):
+                checks.outs(check.__name__, layers)
+                plan = self.kernels.plan(layers)
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            self._plans[signature] = plan
+        return _without_autocast(plan, layers)
+
+
+def _have_elements(tensors: list[Tensor]) -> bool:
+    return bool(tensors) and all(map(Tensor.numel, tensors))

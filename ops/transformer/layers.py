@@ -62,15 +62,22 @@ class Linear(NamedTuple):
         return self.gelu or self.has_heads or self.gate is not None or self.residual is not None
 
 
-def normalised(layer: Norm) -> Tensor:
+def reference(layer: Norm | Linear) -> Tensor:
+    y = _normalised(layer) if isinstance(layer, Norm) else _projected(layer)
+    if layer.out is not None:
+        return layer.out.copy_(y)
+    return y.to(layer.x.dtype, copy=y is layer.x).contiguous()
+
+
+def _normalised(layer: Norm) -> Tensor:
     y = F.layer_norm(layer.x.float(), layer.x.shape[-1:], eps=layer.eps)
     y = y if layer.weight is None else y * layer.weight
     y = y if layer.bias is None else y + layer.bias
     y = y if layer.scale is None else y * (1 + layer.scale.float())
-    return _stored(y if layer.shift is None else y + layer.shift, layer)
+    return y if layer.shift is None else y + layer.shift
 
 
-def projected(layer: Linear) -> Tensor:
+def _projected(layer: Linear) -> Tensor:
     y = layer.x if layer.tail is None else torch.cat((layer.x, layer.tail), -1)
     y = (y if layer.weight is None else F.linear(y, layer.weight, layer.bias)).float()
     if layer.gelu:
@@ -84,12 +91,4 @@ def projected(layer: Linear) -> Tensor:
         even, odd = y.unflatten(-1, (-1, *layer.rotary.shape[1:])).unbind(-1)
         y = torch.stack((even * cos - odd * sin, even * sin + odd * cos), -1).flatten(2)
     y = y if layer.gate is None else y * layer.gate
-    return _stored(y if layer.residual is None else y + layer.residual, layer)
-
-
-def _stored(y: Tensor, layer: Norm | Linear) -> Tensor:
-    if layer.out is not None:
-        return layer.out.copy_(y)
-    return y.to(
-        layer.x.dtype, memory_format=torch.contiguous_format, copy=y is layer.x
-    ).contiguous()
+    return y if layer.residual is None else y + layer.residual

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opbuild import _torch
-from opbuild.ops.transformer import layers as reference
-from opbuild.ops.transformer.front import Kernels
-from opbuild.ops.transformer.layers import Linear, Norm
+from opbuild.ops.transformer.front import Kernels, Plan
+from opbuild.ops.transformer.layers import Linear, Norm, reference
 
-Layer = TypeVar("Layer", Norm, Linear)
+Gemms = Callable[[list[Linear]], list[Linear]]
 
 # From here, a GEMM for each sequence fills a GPU, and beats copying the sequences together.
 _LONG_SEQUENCE = 2048
+
+
+class _Step(NamedTuple):
+    """How a layer is made ready for the kernels."""
+
+    copied: list[str]
+    new_shape: tuple[int, ...] | None
+    """Of a result that has no usable `out`."""
 
 
 class NativeKernels(Kernels, ABC):
@@ -34,54 +43,50 @@ class NativeKernels(Kernels, ABC):
     def run_epilogues(self, layers: list[Linear]) -> None:
         """Layers without weights."""
 
-    def run_gemms(self, layers: list[Linear]) -> list[Linear]:
-        """Multiply, and return what is left to do as layers without weights."""
-        return [left for layer in layers if (left := multiply(layer)) is not None]
+    def plan_gemms(self) -> Gemms:
+        """What multiplies one call's layers, and returns what is left as layers without weights."""
+        return lambda layers: [left for each in layers if (left := multiply(each)) is not None]
 
-    def norms(self, norms: Sequence[Norm]) -> list[Tensor]:
-        outs, ready = self._prepare(norms, reference.normalised)
-        self.run_norms(ready)
-        return _collected(norms, outs)
+    def plan(self, layers: Sequence[Norm] | Sequence[Linear]) -> Plan:
+        return partial(self._run, [self._step(layer) for layer in layers], self.plan_gemms())
 
-    def linears(self, linears: Sequence[Linear]) -> list[Tensor]:
-        outs, ready = self._prepare(linears, reference.projected)
-        left = self.run_gemms([layer for layer in ready if layer.weight is not None])
-        self.run_epilogues(left + [layer for layer in ready if layer.weight is None])
-        return _collected(linears, outs)
+    def _step(self, layer: Norm | Linear) -> _Step | None:
+        if not self.serves(layer, width := layer.width):
+            return None
+        inputs = zip(layer._fields[:-1], layer, strict=False)
+        copied = [name for name, x in inputs if isinstance(x, Tensor) and not _is_usable(name, x)]
+        has_out = layer.out is not None and _is_usable("out", layer.out)
+        return _Step(copied, None if has_out else (*layer.x.shape[:2], width))
 
-    def _prepare(self, layers: Sequence[Layer], otherwise: Any) -> tuple[list[Tensor], list[Layer]]:
-        """Where each result will lie, and the layers that the kernels must still run."""
+    def _run(self, steps: list[_Step | None], gemms: Gemms, layers: Sequence[Any]) -> list[Tensor]:
         outs, ready = [], []
-        for layer in layers:
-            x, out, width = layer.x, layer.out, layer.width
-            if not self.serves(layer, width):
-                outs.append(otherwise(layer))
+        for layer, step in zip(layers, steps, strict=True):
+            if step is None:
+                outs.append(reference(layer))
                 continue
-            if out is None or not is_aligned(out):
-                out = x.new_empty(x.shape[0], x.shape[1], width)
-            inputs = [_aligned(each) if isinstance(each, Tensor) else each for each in layer[:-1]]
-            if isinstance(layer, Linear):
-                for at in _DENSE:
-                    inputs[at] = None if inputs[at] is None else inputs[at].contiguous()
-            outs.append(out)
-            ready.append(layer._make((*inputs, out)))
-        return outs, ready
+            for name in step.copied:
+                dense = getattr(layer, name).clone(memory_format=torch.contiguous_format)
+                layer = layer._replace(**{name: dense})
+            if step.new_shape is not None:
+                layer = layer._make((*layer[:-1], layer.x.new_empty(step.new_shape)))
+            outs.append(layer.out)
+            ready.append(layer)
+        if isinstance(layers[0], Norm):
+            self.run_norms(ready)
+        else:
+            left = gemms([layer for layer in ready if layer.weight is not None])
+            if left := left + [layer for layer in ready if layer.weight is None]:
+                self.run_epilogues(left)
+        return _collected(layers, outs)
 
 
-_DENSE = [Linear._fields.index(name) for name in ("weight", "rotary")]
-
-
-def is_aligned(x: Tensor) -> bool:
+def _is_usable(name: str, x: Tensor) -> bool:
     """Whether each row is dense and starts at a multiple of 16 bytes."""
     if x.is_contiguous():
         return not x.data_ptr() % 16
-    strides = x.stride()
-    outer = strides[0] | strides[-2] if len(strides) > 1 else 0
-    return strides[-1] == 1 and not (x.data_ptr() | outer * x.itemsize) % 16
-
-
-def _aligned(x: Tensor) -> Tensor:
-    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+    *outer, inner = x.stride()
+    starts = x.data_ptr(), *(stride * x.itemsize for stride in outer)
+    return name not in ("weight", "rotary") and inner == 1 and math.gcd(16, *starts) == 16
 
 
 def _collected(layers: Sequence[Norm | Linear], outs: list[Tensor]) -> list[Tensor]:

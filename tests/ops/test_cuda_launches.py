@@ -65,7 +65,7 @@ def test_spatial_kernels(gpu):
 def test_transformer_kernels_take_the_layers_of_a_call_together(gpu):
     op, draw = DiffusionTransformerBuilder().bind(), gpu.draw
     streams, rotary = [draw(2, 30, 3072), draw(2, 5, 3072)], torch.zeros(30, 64, 2)
-    op.norms([op.Norm(x, x[:, :1], x[:1].float()) for x in streams] + [op.Norm(draw(1, 1, 12288))])
+    op.norms([op.Norm(x, x[:, :1], x[:1].float()) for x in streams] + [op.Norm(draw(1, 1, 6144))])
     assert_launched(gpu, "modulate_kernel", "modulate_kernel")
     turned = [op.Linear(x, norm=draw(128), rotary=rotary[: x.shape[1]]) for x in streams]
     op.linears(2 * turned + [op.Linear(x, gate=x[:, :1], residual=x) for x in streams])

@@ -16,6 +16,7 @@ OTHER = torch.zeros(2, 6, 16)
 
 REFUSED = {
     "x must be a tensor": [Norm(None)],
+    "sparse or nested": [Norm(X.to_sparse())],
     "fp16, bf16 or fp32": [Norm(X.double())],
     r"x must be \[batch, length, width\]": [Norm(W)],
     r"scale must be \[2 or 1, 5 or 1, 16\]": [Norm(X, X[:, 0])],
@@ -43,6 +44,22 @@ def test_a_bad_call_is_refused_with_its_cause(message):
     op, layers = opbuild.load_op("diffusion_transformer", portable=True), REFUSED[message]
     with pytest.raises(InputError, match=message):
         (op.norms if isinstance(layers[0], Norm) else op.linears)(layers)
+
+
+def test_a_call_like_an_accepted_one_is_still_checked(op, device):
+    x, other = torch.zeros(2, 1, 6, 16, device=device).unbind()
+    op.norms([Norm(x[:, :3], out=x[:, 3:])])
+    with pytest.raises(InputError, match="overlaps"):
+        op.norms([Norm(x[:, :3], out=x[:, 2:5])])
+    x, other = x.clone(), other.clone()
+    op.norms([Norm(x[:, :3], out=other[:, 2:5])])
+    with pytest.raises(InputError, match="overlaps"):
+        op.norms([Norm(x[:, :3], out=x[:, 2:5])])
+    op.norms([Norm(x)])
+    assert op.norms([Norm(x.clone().requires_grad_())])[0].requires_grad
+    x.untyped_storage().resize_(16)
+    with pytest.raises(InputError, match="freed or shrunk"):
+        op.norms([Norm(x)])
 
 
 def test_empty_calls_and_empty_streams(op, device):

@@ -36,14 +36,7 @@ struct Divisor {
   int value;
   unsigned multiplier, shift;
 
-#ifndef __CUDACC_RTC__
-  Divisor() = default;
-  Divisor(int64_t by) : value(by), shift(0) {
-    while ((int64_t{1} << shift) < by) ++shift;
-    multiplier = (((uint64_t{1} << shift) - by) << 32) / by + 1;
-  }
-#endif
-  __host__ __device__ operator int() const { return value; }
+  __device__ operator int() const { return value; }
 
   __device__ int quotient(int n) const { return (__umulhi(n, multiplier) + n) >> shift; }
 
