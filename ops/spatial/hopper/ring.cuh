@@ -15,11 +15,11 @@ constexpr int kDepth = 64;      // Elements of k in a stage.
 constexpr int kRowBytes = 128;  // The same in bytes.
 constexpr int kBand = 32;       // Outputs that are shuffled together.
 
-template <int M, int N>
+template <int M, int N, int KiB = 225>
 struct Stages {
   static constexpr int kM = M, kN = N;
   static constexpr int kStageBytes = (M + N) * kRowBytes;
-  static constexpr int kStages = 225 * 1024 / kStageBytes < 8 ? 225 * 1024 / kStageBytes : 8;
+  static constexpr int kStages = KiB * 1024 / kStageBytes < 8 ? KiB * 1024 / kStageBytes : 8;
   static constexpr int kSharedBytes = kStages * (kStageBytes + 16) + 1024;
 };
 

@@ -16,7 +16,7 @@ from opbuild.ops.spatial.hopper.maps import stage_map, weight_map
 from opbuild.ops.transformer.hopper.plan import CLUSTER, ROWS, Extent, plan, tiling
 from opbuild.ops.transformer.layers import Linear
 
-STREAMS, LAYERS = 3, 9  # As in work.cuh.
+STREAMS, LAYERS, _FEWEST_STEPS = 3, 9, 4  # As in work.cuh.
 _PLAIN, _TANH_GELU, _GATED, _HEADS = range(4)
 
 # An input, its tail or None, and the layers that read them.
@@ -45,12 +45,13 @@ def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launches:
         Extent(x.shape[0], x.shape[1], tuple(layer.width for layer in layers))
         for x, _, layers in streams
     ]
-    processors, steps = gpu_of(device).multiprocessors, steps_of(depth)
+    # Past the end of k, TMA reads zeros.
+    processors, steps = gpu_of(device).multiprocessors, max(_FEWEST_STEPS, steps_of(depth))
     chosen = plan(extents, steps, processors)
     width, end = chosen.width, 0
     inputs, weights, described_streams, described = [], [], [], list[dict[str, object]]()
     for (x, tail, layers), extent in zip(streams, extents, strict=True):
-        tiles, first_layer, column = tiling(extent, width), len(described), 0
+        tiles, column = tiling(extent, width), 0
         for layer in layers:
             weights.append(weight_map(dtype, layer.width, depth, width // CLUSTER))
             described.append(_describe(layer, column))
@@ -59,9 +60,8 @@ def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launches:
         inputs.append([_input_map(x), None if tail is None else _input_map(tail)])
         described_streams.append(
             {
-                "first_layer": first_layer,
                 "last_layer": len(described) - 1,
-                "head_steps": steps_of(x.shape[2]),
+                "head_steps": steps if tail is None else steps_of(x.shape[2]),
                 "batch_rows": tiles.batch_rows,
                 "pairs": tiles.rows // 2,
                 "columns": tiles.columns,

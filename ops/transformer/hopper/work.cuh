@@ -10,11 +10,11 @@ namespace grouped {
 
 using namespace spatial;
 
-constexpr int kStreams = 3, kLayers = 9;  // As in launch.py.
+constexpr int kStreams = 3, kLayers = 9, kFewestSteps = 4;  // As in launch.py.
 
-struct Tile : Stages<128, TILE_N> {
+struct Tile : Stages<128, TILE_N, 192> {
   static constexpr int kBands = kN / kBand;
-  static constexpr int kPacks = 2 * kBands;  // Of 8 outputs, in one thread: its two rows in turn.
+  static constexpr int kPacks = kN / 8;  // Of 8 outputs, in a row.
 };
 
 // A [batch, token, column] tensor, or none. Strides are in bytes, and 0 where it is broadcast.
@@ -23,8 +23,8 @@ struct Operand {
   int64_t batch_stride;
   int token_stride;
 
-  __device__ char* row(int batch, int token) const {
-    return static_cast<char*>(base) + batch * batch_stride + int64_t{token} * token_stride;
+  __device__ char* at(int batch, int token, int byte) const {
+    return static_cast<char*>(base) + batch * batch_stride + int64_t{token} * token_stride + byte;
   }
 };
 
@@ -45,7 +45,7 @@ struct Layer {
 
 // Layers that read the same input. Their tiles stand side by side, as if they were one layer.
 struct Stream {
-  int first_layer, last_layer;
+  int last_layer;
   int head_steps;         // Stages of k before the input's tail.
   int batch_rows, pairs;  // Rows of tiles in one batch entry; pairs of rows in all.
   int columns, group;     // Of tiles; the pairs that sweep across the weights together.
@@ -56,7 +56,7 @@ struct Grouped {
   CUtensorMap inputs[kStreams][2], weights[kLayers];
   Stream streams[kStreams];
   Layer layers[kLayers];
-  float* partial_sums;  // [job past `whole`, rank, warp, pack, half, lane, 4]
+  float* partial_sums;  // [job past `whole`, rank, row, half of a pack, pack, 4]
   int steps;
   // The first `whole` pairs of tiles are a job each. The last `cut` would leave most of the GPU
   // idle, so they are `splits` jobs each, of `split_steps` stages.
@@ -76,7 +76,7 @@ __device__ inline Job job_at(const Grouped& p, int index) {
   return {p.whole + static_cast<int>(past % p.cut), first_step, min(p.split_steps, p.steps - first_step)};
 }
 
-// A tile's first output, or a thread's.
+// A tile's first output.
 struct Place {
   int layer, batch, token, column;
 };

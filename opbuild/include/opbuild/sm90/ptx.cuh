@@ -223,6 +223,19 @@ OPBUILD_DEVICE float4 ld_shared(uint32_t from) {
   return x;
 }
 
+OPBUILD_DEVICE void ld_shared(uint32_t (&words)[4], uint32_t from) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(from)
+               : "memory");
+}
+
+OPBUILD_DEVICE void st_shared(uint32_t to, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 OPBUILD_DEVICE void st_shared(uint32_t to, const float* x) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(x[0]), "f"(x[1]),
                "f"(x[2]), "f"(x[3])
