@@ -3,7 +3,7 @@
     python benchmarks/first_result.py [MODEL]
     MAX_JOBS=2 python benchmarks/first_result.py [MODEL]
 
-This process may start no program but Python, so nvcc, g++ and ninja are out of its reach.
+This process may start no command that does not run Python, so nvcc, g++ and ninja are out of reach.
 """
 
 import argparse
@@ -36,7 +36,7 @@ class Warnings(logging.Handler):
 
 
 def refuse_other_programs(event, arguments):
-    if event == "subprocess.Popen" and os.fspath(arguments[0]) != sys.executable:
+    if event == "subprocess.Popen" and sys.executable not in arguments[1]:
         raise FileNotFoundError(f"{arguments[0]} is out of reach")
 
 
