@@ -14,7 +14,7 @@ from opbuild.cli.app import app
 
 RECORD = Path(__file__).with_name("public_api.txt")
 PACKAGES = ("opbuild", "opbuild.models.fused", "opbuild.ops.attention")
-OPS = ("attention", "diffusion_transformer", "inference", "spatial_inference", "workspace")
+OPS = ("attention", "diffusion_transformer", "inference", "spatial_inference", "video", "workspace")
 P = inspect.Parameter
 
 

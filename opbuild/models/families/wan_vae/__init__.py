@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from opbuild.models.families.family import Block, Family, Model
-from opbuild.models.families.wan_vae.blocks import OP, QWEN, WAN, qwen_block, wan_block
+from opbuild.models.families.wan_vae.blocks import OP, QWEN, WAN, qwen_block, wan_block, why_stock
 from opbuild.plugin.selection import load_op
 
 _MODELS = (
@@ -34,11 +35,12 @@ def _convolution_builds(half: Any, dtype: torch.dtype, device: torch.device) -> 
     return load_op(OP, device=device).build_jobs(dtype, device, outputs)
 
 
-def _block(name: str, fused: Callable[..., Any]) -> Block:
+def _block(prefix: str, name: str, fused: Callable[..., Any]) -> Block:
     kind, children = _BLOCKS[name]
     head_size = (lambda block: block.dim) if name == "AttentionBlock" else None
     builds = _convolution_builds if name in ("Encoder3d", "Decoder3d") else None
-    return Block(kind, fused, children, head_size=head_size, build_jobs=builds)
+    aside = partial(why_stock, fused=fused, prefix=prefix)
+    return Block(kind, fused, children, aside=aside, head_size=head_size, build_jobs=builds)
 
 
 FAMILY = Family(
@@ -46,7 +48,7 @@ FAMILY = Family(
     models=dict.fromkeys(_MODELS, Model(graphed=(), ops=(OP,))),
     blocks=dict.fromkeys(_MODELS, Block())
     | {
-        prefix + name: _block(name, fused)
+        prefix + name: _block(prefix, name, fused)
         for prefix, fused in ((WAN, wan_block), (QWEN, qwen_block))
         for name in _BLOCKS
     },

@@ -63,6 +63,17 @@ def _forward(
     return chunk.x.contiguous()
 
 
+def why_stock(block: Module, fused: Any, prefix: str) -> str | None:
+    weight = next(block.parameters(), None)
+    if weight is None or not code_of(type(block), fused.inlined).is_checked:
+        return None
+    try:
+        _Planner(fused, prefix, weight).steps_of(block)
+    except _StockError:
+        return "something inside it has a hook, or is not as the library made it"
+    return None
+
+
 class _StockError(Exception):
     """A layer is not one that the steps can stand in for."""
 
