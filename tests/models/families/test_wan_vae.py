@@ -132,8 +132,9 @@ def test_a_hook_sees_and_changes_what_it_would_in_stock(path, convolutions):
     assert ours.decoder.up_blocks[3].resnets[1].conv1.weight.data_ptr() in convolutions
 
 
+@torch.enable_grad()
 def test_the_report_names_the_blocks_around_a_hook_while_it_is_there():
-    vae = opbuild.optimize(make("wan2.1"))
+    vae = opbuild.optimize(make("wan2.1").requires_grad_())
     with vae.decoder.mid_block.resnets[1].conv2.register_forward_hook(lambda *_: None):
         left = opbuild.optimization_report(vae).left
     paths = "decoder", "decoder.mid_block", "decoder.mid_block.resnets.1"

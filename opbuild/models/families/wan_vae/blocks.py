@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from opbuild.models.families.wan_vae import steps
@@ -63,6 +64,7 @@ def _forward(
     return chunk.x.contiguous()
 
 
+@torch.no_grad()
 def why_stock(block: Module, fused: Any, prefix: str) -> str | None:
     weight = next(block.parameters(), None)
     if weight is None or not code_of(type(block), fused.inlined).is_checked:
