@@ -16,6 +16,7 @@ class DiffusionTransformerBuilder(OpBuilder):
     NAME = "diffusion_transformer"
 
     def bind(self) -> DiffusionTransformer:
-        from opbuild.ops.transformer.front import DiffusionTransformer, Kernels
+        from opbuild.ops.transformer import DiffusionTransformer
+        from opbuild.ops.transformer.kernels import Kernels
 
         return DiffusionTransformer("portable", Kernels())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opbuild.cuda.launch import LATE
 from opbuild.errors import InputError
+from opbuild.ops.inference.reference import ReferenceKernels
 from opbuild.ops.pointers import address
 from opbuild.ops.workspace import cuda as copies
 from opbuild.ops.workspace.cuda import PLANS, THREADS, Layout, blocks_for, layout, rows_of
@@ -34,9 +35,7 @@ INSTANCES = copies.INSTANCES + [
 ]
 
 
-class CudaKernels:
-    """The methods of `ReferenceKernels`."""
-
+class CudaKernels(ReferenceKernels):
     def __init__(self, module: Any) -> None:
         self._module = module
         self._copier = copies.Copier(module)
@@ -58,12 +57,15 @@ class CudaKernels:
         end: int,
         counter: Tensor | None,
         positions: Tensor | None,
-        *rotary: Any,
+        rotary_dim: int,
+        interleaved: bool,
+        theta: float,
     ) -> None:
         cache = copies.planes(block, qkv.shape[2], end, counter)
         addresses = qkv.data_ptr(), query.data_ptr(), *cache
         layouts = layout(qkv), layout(query), layout(block)
         places = None if positions is None else layout(positions)
+        rotary = rotary_dim, interleaved, theta
         launch = self._rotation(*layouts, places, math.gcd(16, *addresses), *rotary)
         launch(*addresses, end, address(counter), address(positions))
 

@@ -108,7 +108,7 @@ def modulations(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> 
     return seen.all if len(weights) else []
 
 
-def outs(op: str, layers: Sequence[Norm] | Sequence[Linear]) -> None:
+def outs(op: str, layers: Sequence[Norm | Linear]) -> None:
     """Refuse an `out` that the same launch would read, or write twice."""
     written: dict[int, list[tuple[int, Tensor]]] = {}
     for index, layer in enumerate(layers):

@@ -6,23 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from opbuild import _torch
 from opbuild.ops.checks import FLOATS
 from opbuild.ops.library import Op, needs_dispatcher
 from opbuild.ops.transformer import checks
-from opbuild.ops.transformer.layers import Linear, Norm, reference
+from opbuild.ops.transformer.kernels import Kernels, Plan, by_reference
+from opbuild.ops.transformer.layers import Linear, Norm
 from opbuild.ops.transformer.signature import signature_of
 
-Plan = Callable[[Sequence[Any]], list[Tensor]]
-
 _MAX_PLANS = 4096
-
-
-def _by_reference(layers: Sequence[Norm] | Sequence[Linear]) -> list[Tensor]:
-    return [reference(layer) for layer in layers]
 
 
 def _without_autocast(run: Callable[..., list[Tensor]], *arguments: object) -> list[Tensor]:
@@ -32,22 +26,6 @@ def _without_autocast(run: Callable[..., list[Tensor]], *arguments: object) -> l
         return run(*arguments)
 
 
-class Kernels:
-    """The reference, which is the portable back end. Others override what they speed up."""
-
-    def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
-        return []
-
-    def plan(self, layers: Sequence[Norm] | Sequence[Linear]) -> Plan:
-        """What runs these checked layers, and later ones that differ only in their addresses."""
-        return _by_reference
-
-    def modulations(
-        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
-    ) -> list[Tensor]:
-        return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-
-
 class DiffusionTransformer(Op[Kernels]):
     """Fused pieces of FLUX, SD 3, Wan, Qwen-Image and their like, in fp16, bf16 and fp32.
 
@@ -55,9 +33,6 @@ class DiffusionTransformer(Op[Kernels]):
     The layers of one call must not read each other's results. Autograd, tracers and tensor
     subclasses see the reference.
     """
-
-    Norm = Norm
-    Linear = Linear
 
     def __init__(self, backend: str, kernels: Kernels) -> None:
         super().__init__(backend, kernels)
@@ -85,14 +60,17 @@ class DiffusionTransformer(Op[Kernels]):
         kernels = self.kernels if direct else Kernels()
         return _without_autocast(kernels.modulations, x, weights, biases)
 
+    Norm = Norm
+    Linear = Linear
+
     def _run(self, check: Callable[[Any], list[Tensor]], kind: type, layers: Any) -> list[Tensor]:
         if (signature := signature_of(layers, kind)) is None:
             check(layers)
-            plan: Plan | None = _by_reference
+            plan: Plan | None = by_reference
         else:
             plan = self._plans.get(signature)
         if plan is None:
-            plan = _by_reference
+            plan = by_reference
             if _have_elements(check(layers)):
                 checks.outs(check.__name__, layers)
                 plan = self.kernels.plan(layers)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opbuild import _torch
-from opbuild.ops.transformer.front import Kernels, Plan
+from opbuild.ops.transformer.kernels import Kernels, Plan
 from opbuild.ops.transformer.layers import Linear, Norm, reference
 
 Gemms = Callable[[list[Linear]], list[Linear]]
@@ -47,7 +47,7 @@ class NativeKernels(Kernels, ABC):
         """What multiplies one call's layers, and returns what is left as layers without weights."""
         return lambda layers: [left for each in layers if (left := multiply(each)) is not None]
 
-    def plan(self, layers: Sequence[Norm] | Sequence[Linear]) -> Plan:
+    def plan(self, layers: Sequence[Norm | Linear]) -> Plan:
         return partial(self._run, [self._step(layer) for layer in layers], self.plan_gemms())
 
     def _step(self, layer: Norm | Linear) -> _Step | None:

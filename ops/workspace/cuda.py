@@ -15,6 +15,7 @@ from opbuild.errors import InputError
 from opbuild.ops.pointers import address
 from opbuild.ops.workspace import captures
 from opbuild.ops.workspace.checks import check_fits
+from opbuild.ops.workspace.reference import ReferenceKernels
 
 THREADS = 256  # As in copy_cuda.cuh.
 PLANS = 1024
@@ -112,7 +113,7 @@ class Copier:
                 )
             rows, read, written = (rows_of(source), rows_of(target)), shape[3], room[-1]
             aligned = alignment(rows, aligned, read * item, written * item)
-            most = max(most, shape[:3].numel() * written * item)
+            most = max(most, math.prod(shape[:3]) * written * item)
             copies.append((*rows, *shape[:3], read * item, written * item))
         unit = next(size for size in _COPY_KERNELS if aligned % size == 0)
         tokens, capacity = (shape[2], room[-2]) if appends else (0, 0)
@@ -122,9 +123,7 @@ class Copier:
         return configured.bind(device, (items, len(copies), (LATE, tokens, capacity, LATE)))
 
 
-class CudaKernels:
-    """The methods of `ReferenceKernels`."""
-
+class CudaKernels(ReferenceKernels):
     watch_capture = staticmethod(captures.watch)
     pop_finished_capture = staticmethod(captures.pop_finished)
 

@@ -33,7 +33,10 @@ class ReferenceKernels:
     PyTorch cannot say when a graph is destroyed, so here a block that one captured is never freed.
     """
 
-    append = staticmethod(append)
+    def append(
+        self, block: Tensor, key: Tensor, value: Tensor, end: int, counter: Tensor | None
+    ) -> None:
+        append(block, key, value, end, counter)
 
     def watch_capture(self, tensor: Tensor) -> int | None:
         """Name the capture under way on the tensor's device; None if its end cannot be seen."""

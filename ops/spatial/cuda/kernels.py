@@ -34,7 +34,8 @@ class CudaKernels(NativeKernels):
 
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
         gemms = self.gemms.build_jobs(dtype) if self.has_epilogues(dtype, device) else []
-        return gemms + self.libraries[dtype].jobs()
+        launchers: Launchers = self.libraries[dtype]
+        return gemms + launchers.jobs()
 
     def timestep_embedding(self, call: Call) -> Tensor:
         # Every build holds this kernel, so take one that exists rather than compile another.

@@ -64,6 +64,7 @@ class CudaKernels(NativeKernels):
             if route is _Route.GROUPED:
                 ours.append(layer)
             elif route is _Route.GROUPED_THEN_HEADS:
+                assert layer.out is not None
                 ours.append(layer._replace(norm=None, rotary=None))
                 left.append(layer._replace(x=layer.out, weight=None, bias=None, tail=None))
             elif (rest := multiply(layer, _torch.addmm_gelu)) is not None:
