@@ -12,149 +12,170 @@ constexpr int kAtOnce = 4;                      // Packs in a lane, whose loads 
 constexpr int kRowsAcross = 32 / Tile::kPacks;  // Rows that a warp spans.
 constexpr int kRowsAtOnce = kAtOnce * kRowsAcross;
 
+using Packs = Vec<8>[kAtOnce];
+
 __device__ inline int lane_pack() { return threadIdx.x % Tile::kPacks; }
+__device__ inline int lane_row() { return threadIdx.x % 32 / Tile::kPacks; }
 
-// The row of a lane's pack `i`, where its warp's first is `first`.
-__device__ inline int lane_row(int first, int i) { return first + i * kRowsAcross + threadIdx.x % 32 / Tile::kPacks; }
+// A lane's column of an operand, in one tile.
+struct Column {
+  char* top;
+  int stride;
 
-// What one pack needs besides its own values.
-struct Operands {
-  Vec<8> term;
-  uint32_t factor[8];
-
-  __device__ void gate_and_add(const Layer& layer, float (&y)[8]) const {
-    const Vec<8> gate = {{factor[0], factor[1], factor[2], factor[3]}};
-    if (layer.factor_bytes == 4) {
-#pragma unroll
-      for (int j = 0; j < 8; ++j) y[j] = y[j] * __uint_as_float(factor[j]) + term[j];
-    } else if (layer.factor_bytes) {
-#pragma unroll
-      for (int j = 0; j < 8; ++j) y[j] = y[j] * gate[j] + term[j];
-    } else {
-#pragma unroll
-      for (int j = 0; j < 8; ++j) y[j] += term[j];
-    }
+  __device__ Column(const Operand& operand, Place tile, int byte) : stride(operand.token_stride) {
+    top = static_cast<char*>(operand.base) + tile.batch * operand.batch_stride + byte;
+    top = at<char>(tile.token + lane_row());
+    // The compiler would rather work these out again for each row, at the pace of a lone warp.
+    asm volatile("" : "+l"(top), "+r"(stride));
   }
 
-  __device__ void rotate(float (&y)[8]) const {
-#pragma unroll
-    for (int j = 0; j < 8; j += 2) {
-      const float cos = __uint_as_float(factor[j]), sin = __uint_as_float(factor[j + 1]), even = y[j];
-      y[j] = even * cos - y[j + 1] * sin;
-      y[j + 1] = even * sin + y[j + 1] * cos;
-    }
+  template <class T>
+  __device__ T* at(int row) const {
+    T* address;
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(stride), "l"(top));
+    __builtin_assume(__isGlobal(address));
+    return address;
   }
 };
 
-// A lane's way out of one tile.
-struct Ending {
-  const Layer& layer;
-  char *out, *term, *factor;
-  int rows;  // That lie inside the result.
+struct Floats {
+  float4 halves[2];
 
-  __device__ Ending(const Grouped& p, Place tile) : layer(p.layers[tile.layer]) {
-    const int column = tile.column + 8 * lane_pack(), repeating = column & layer.column_mask;
-    out = layer.out.at(tile.batch, tile.token, column * sizeof(Element));
-    term = layer.term.at(tile.batch, tile.token, repeating * sizeof(Element));
-    factor = layer.factor.at(tile.batch, tile.token, repeating * layer.factor_bytes);
-    rows = column < layer.width ? layer.length - tile.token : 0;
+  __device__ float operator[](int i) const { return reinterpret_cast<const float*>(halves)[i]; }
+};
+
+template <class Value>
+__device__ void round_each(Packs& packs, Value value) {
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i) {
+    float y[8];
+#pragma unroll
+    for (int j = 0; j < 8; ++j) y[j] = value(i, j);
+    packs[i] = Vec<8>::round(y);
   }
+}
+
+// Rounds once, so it gives what the same in fp32 would.
+__device__ inline Vec<8> multiply_add(Vec<8> a, Vec<8> b, Vec<8> c) {
+  using Pair = std::conditional_t<BF16, __nv_bfloat162, __half2>;
+  const auto pair = [](uint32_t& word) -> Pair& { return reinterpret_cast<Pair&>(word); };
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pair(c.items[i]) = __hfma2(pair(a.items[i]), pair(b.items[i]), pair(c.items[i]));
+  return c;
+}
+
+// A lane's way out of one tile.
+template <int kEpilogue>
+struct Ending {
+  Column out, term, factor;
+  int rows;  // From the lane's first, that lie inside the result.
+  bool has_term, has_residual, has_factor, wide_heads;
+  float eps;
+
+  __device__ Ending(const Layer& layer, Place tile, int column)
+      : out(layer.out, tile, column * sizeof(Element)),
+        term(layer.term, tile, (column & layer.column_mask) * sizeof(Element)),
+        factor(layer.factor, tile, (column & layer.column_mask) * (kEpilogue == kGated ? sizeof(Element) : 4)),
+        rows(column < layer.width ? layer.length - tile.token - lane_row() : 0),
+        has_term(layer.term.base),
+        has_residual(has_term && (kEpilogue == kGated || kEpilogue == kGatedInFloat)),
+        has_factor(layer.factor.base),
+        wide_heads(layer.column_mask >= 64),
+        eps(layer.eps) {}
 
   __device__ void prefetch_residual(int first, int count) const {
-    if (layer.epilogue != kGated || !layer.term.base) return;
+    if (!has_residual) return;
     // The 8 lanes whose packs share a cache line take a row each.
-    for (int i = threadIdx.x % 8; i < count / kRowsAcross; i += 8) {
-      const int row = lane_row(first, i);
-      if (row < rows) prefetch_to_l2(term + int64_t{row} * layer.term.token_stride);
+#pragma unroll 1
+    for (int i = threadIdx.x % 8 * kRowsAcross; i < count; i += 8 * kRowsAcross) {
+      if (first + i < rows) prefetch_to_l2(term.at<char>(first + i));
     }
   }
 
   // Ends kRowsAtOnce rows from the `first` on. `fetch` fills in a lane's packs, and may wait for them.
   template <class Fetch>
   __device__ void end(int first, Fetch fetch) const {
-    Vec<8> packs[kAtOnce];
-    if (layer.epilogue == kPlain) {
+    Packs packs, terms = {};
+    if constexpr (kEpilogue == kPlain) {
       fetch(packs);
-    } else if (layer.epilogue == kTanhGelu) {
+    } else if constexpr (kEpilogue == kTanhGelu) {
       fetch(packs);
-      change(packs, [&](int, float (&y)[8]) {
+      round_each(packs, [&](int i, int j) { return gelu_tanh(packs[i][j]); });
+    } else if constexpr (kEpilogue == kGated) {
+      const auto ones = Vec<8>::round({1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f});
+      Packs gates = {ones, ones, ones, ones};
+      load(has_term, term, first, terms);
+      load(has_factor, factor, first, gates);
+      fetch(packs);
 #pragma unroll
-        for (float& value : y) value = gelu_tanh(value);
-      });
-    } else if (layer.epilogue == kGated) {
-      Operands operands[kAtOnce] = {};
-      load_terms<kAtOnce>(first, operands);
-      load_factors(first, operands);
+      for (int i = 0; i < kAtOnce; ++i) packs[i] = multiply_add(packs[i], gates[i], terms[i]);
+    } else if constexpr (kEpilogue == kGatedInFloat) {
+      Floats gates[kAtOnce] = {};
+      load(has_term, term, first, terms);
+      load(true, factor, first, gates);
       fetch(packs);
-      change(packs, [&](int i, float (&y)[8]) { operands[i].gate_and_add(layer, y); });
+      round_each(packs, [&](int i, int j) { return packs[i][j] * gates[i][j] + terms[i][j]; });
     } else {
-      Operands operands[kAtOnce] = {};
-      load_terms<1>(first, operands);
-      load_factors(first, operands);
+      Vec<8> weight = Vec<8>::round({1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f});
+      Floats turns[kAtOnce] = {};
+      if (has_term) weight = *term.at<Vec<8>>(0);
+      if constexpr (kEpilogue == kRotated) load(true, factor, first, turns);
       fetch(packs);
       float scales[kAtOnce];
-      head_scales(packs, scales);
-      change(packs, [&](int i, float (&y)[8]) {
-        if (layer.term.base) {
 #pragma unroll
-          for (int j = 0; j < 8; ++j) y[j] = y[j] * scales[i] * operands[0].term[j];
-        }
-        if (layer.factor_bytes) operands[i].rotate(y);
+      for (int i = 0; i < kAtOnce; ++i) scales[i] = head_scale(packs[i]);
+      const auto normed = [&](int i, int j) { return packs[i][j] * scales[i] * weight[j]; };
+      round_each(packs, [&](int i, int j) {
+        if constexpr (kEpilogue == kNormed) return normed(i, j);
+        const float cos = turns[i][j & ~1], sin = turns[i][j | 1];
+        return normed(i, j) * cos + normed(i, j ^ 1) * (j % 2 ? sin : -sin);
       });
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int row = lane_row(first, i);
-      st_global_if(row < rows, out + int64_t{row} * layer.out.token_stride, packs[i].items);
+      const int row = first + i * kRowsAcross;
+#if STREAM_OUT
+      if (row < rows) __stcs(out.at<uint4>(row), reinterpret_cast<uint4&>(packs[i]));
+#else
+      st_global_if(row < rows, out.at<char>(row), packs[i].items);
+#endif
     }
   }
 
-  template <int kCount>
-  __device__ void load_terms(int first, Operands (&operands)[kAtOnce]) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int row = lane_row(first, i);
-      const auto* from = reinterpret_cast<const Element*>(term + int64_t{row} * layer.term.token_stride);
-      if (layer.term.base && row < rows) operands[i].term = Vec<8>::load(from);
-    }
-  }
-
-  __device__ void load_factors(int first, Operands (&operands)[kAtOnce]) const {
+  template <class T>
+  __device__ void load(bool wanted, const Column& from, int first, T (&to)[kAtOnce]) const {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int row = lane_row(first, i);
-      const auto* from = reinterpret_cast<const uint4*>(factor + int64_t{row} * layer.factor.token_stride);
-      auto* const to = reinterpret_cast<uint4*>(operands[i].factor);
-      if (layer.factor_bytes && row < rows) to[0] = from[0];
-      if (layer.factor_bytes == 4 && row < rows) to[1] = from[1];
+      const int row = first + i * kRowsAcross;
+      if (wanted && row < rows) to[i] = *from.at<T>(row);
     }
   }
 
-  // The reciprocal of the root mean square of each pack's head, which is in 8 lanes or in 16.
-  __device__ void head_scales(const Vec<8> (&packs)[kAtOnce], float (&scales)[kAtOnce]) const {
-    const bool wide = layer.column_mask >= 64;
+  // The reciprocal of the root mean square of a pack's head, which is in 8 lanes or in 16.
+  __device__ float head_scale(Vec<8> pack) const {
+    float squares = 0.f;
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      float squares = 0.f;
-#pragma unroll
-      for (int j = 0; j < 8; ++j) squares += packs[i][j] * packs[i][j];
-      squares = warp_sum(squares, 8);
-      const float others = __shfl_xor_sync(~0u, squares, 8);
-      scales[i] = rsqrtf((wide ? (squares + others) / 128 : squares / 64) + layer.eps);
-    }
-  }
-
-  template <class Change>
-  __device__ static void change(Vec<8> (&packs)[kAtOnce], Change change) {
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      float y[8];
-#pragma unroll
-      for (int j = 0; j < 8; ++j) y[j] = packs[i][j];
-      change(i, y);
-      packs[i] = Vec<8>::round(y);
-    }
+    for (int j = 0; j < 8; ++j) squares += pack[j] * pack[j];
+    squares = warp_sum(squares, 8);
+    const float others = __shfl_xor_sync(~0u, squares, 8);
+    const float scale = rsqrtf((wide_heads ? (squares + others) / 128 : squares / 64) + eps);
+    return has_term ? scale : 1.f;
   }
 };
+
+// Calls `body` with the tile's kind of Ending, so that its loops have no choices left to make.
+template <class Body>
+__device__ void with_ending(const Grouped& p, Place tile, Body body) {
+  const Layer& layer = p.layers[tile.layer];
+  const int column = tile.column + 8 * lane_pack();
+  switch (layer.epilogue) {
+    case kPlain: return body(Ending<kPlain>(layer, tile, column));
+    case kTanhGelu: return body(Ending<kTanhGelu>(layer, tile, column));
+    case kGated: return body(Ending<kGated>(layer, tile, column));
+    case kGatedInFloat: return body(Ending<kGatedInFloat>(layer, tile, column));
+    case kNormed: return body(Ending<kNormed>(layer, tile, column));
+    default: return body(Ending<kRotated>(layer, tile, column));
+  }
+}
 
 }  // namespace grouped

@@ -47,9 +47,11 @@ struct Tray {
     __syncwarp();
   }
 
-  __device__ void get(int first, Vec<8> (&packs)[kAtOnce]) const {
+  __device__ void get(int first, Packs& packs) const {
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) ld_shared(packs[i].items, at(lane_row(first, i), lane_pack()));
+    for (int i = 0; i < kAtOnce; ++i) {
+      ld_shared(packs[i].items, at(i * kRowsAcross + lane_row(), lane_pack()) + first * (kBytes / kRows));
+    }
     __syncwarp();
   }
 };
@@ -104,7 +106,12 @@ __device__ void copy_stages(const Grouped& p, Ring<Tile> ring, int rank) {
         tma_load(ring.weights(), weights, ring.full(), k, 0, 0, 0, band);
         tma_load(ring.weights() + kHalfBytes, weights, ring.full(), k, 0, 0, 0, band + kHalfBands);
       }
+#if KEEP_X
+      asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(ring.inputs()),
+      "l"(&p.inputs[stream][in_tail]), "r"(ring.full()), "r"(input_k), "r"(at.token), "r"(at.batch), "r"(0), "l"(0x14F0000000000000ull) : "memory");
+#else
       tma_load(ring.inputs(), p.inputs[stream][in_tail], ring.full(), input_k, at.token, at.batch, 0);
+#endif
     }
   }
   // This block's barriers must outlive the other block's last arrivals.
@@ -116,24 +123,25 @@ __device__ void copy_stages(const Grouped& p, Ring<Tile> ring, int rank) {
 __device__ void end_tiles(const Grouped& p, uint32_t base, int rank, int own_warp) {
   await_inputs();
   for (int index = blockIdx.x / kCluster; index < p.whole; index += gridDim.x / kCluster) {
-    const Ending ending(p, work_at(p, index, rank).place);
+    with_ending(p, work_at(p, index, rank).place, [&](const auto& ending) {
 #pragma unroll 1
-    for (int warp = own_warp; warp < kWarps; warp += kEndingWarps) ending.prefetch_residual(16 * warp, 16);
-    if (is_last(p, index)) break;
+      for (int warp = own_warp; warp < kWarps; warp += kEndingWarps) ending.prefetch_residual(16 * warp, 16);
+      if (is_last(p, index)) return;
 #pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < 2; ++half) {
 #pragma unroll 1
-      for (Tray tray = {base, own_warp}; tray.warp < kWarps; tray.warp += kEndingWarps) {
+        for (Tray tray = {base, own_warp}; tray.warp < kWarps; tray.warp += kEndingWarps) {
 #pragma unroll 1
-        for (int first = 0; first < Tray::kRows; first += kRowsAtOnce) {
-          ending.end(16 * tray.warp + Tray::kRows * half + first, [&](Vec<8>(&packs)[kAtOnce]) {
-            mbarrier_wait(tray.full(), half);
-            tray.get(first, packs);
-            if (first + kRowsAtOnce == Tray::kRows) mbarrier_arrive_warp(tray.empty());
-          });
+          for (int first = 0; first < Tray::kRows; first += kRowsAtOnce) {
+            ending.end(16 * tray.warp + Tray::kRows * half + first, [&](Packs& packs) {
+              mbarrier_wait(tray.full(), half);
+              tray.get(first, packs);
+              if (first + kRowsAtOnce == Tray::kRows) mbarrier_arrive_warp(tray.empty());
+            });
+          }
         }
       }
-    }
+    });
   }
 }
 
@@ -154,14 +162,6 @@ __device__ void multiply_stages(const Grouped& p, Ring<Tile> ring, int rank, int
   const auto lower = [&](int band) { return held[band]; };
   int index = blockIdx.x / kCluster;
   await_inputs();
-#if STAGGER
-  if (warp >= 4) {
-    mbarrier_wait(ring.full(), 0);
-    const long long start = clock64();
-    while (clock64() - start < STAGGER) {
-    }
-  }
-#endif
   for (int turn = 0;; ++turn, index += gridDim.x / kCluster) {
     const Job job = job_at(p, index);
     uint32_t in_use = 0;
@@ -215,12 +215,13 @@ __device__ void multiply_stages(const Grouped& p, Ring<Tile> ring, int rank, int
     if (is_last(p, index)) break;
     mbarrier_arrive_warp(tray.full());
   }
-  const Ending ending(p, work_at(p, index, rank).place);
+  with_ending(p, work_at(p, index, rank).place, [&](const auto& ending) {
 #pragma unroll 1
-  for (int first = 0; first < 2 * Tray::kRows; first += kRowsAtOnce) {
-    if (first == Tray::kRows) tray.put(lower);
-    ending.end(16 * warp + first, [&](Vec<8>(&packs)[kAtOnce]) { tray.get(first % Tray::kRows, packs); });
-  }
+    for (int first = 0; first < 2 * Tray::kRows; first += kRowsAtOnce) {
+      if (first == Tray::kRows) tray.put(lower);
+      ending.end(16 * warp + first, [&](Packs& packs) { tray.get(first % Tray::kRows, packs); });
+    }
+  });
 }
 
 __global__ void __launch_bounds__(kGroupedThreads, 1) grouped_kernel(const __grid_constant__ Grouped p) {
@@ -254,31 +255,23 @@ __global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant_
   const int warp = uniform((blockIdx.x * kSumThreads + threadIdx.x) / 32), first = warp % kSumWarps * kRowsAtOnce;
   const int pair = warp / kSumWarps / kCluster, rank = warp / kSumWarps % kCluster;
   const Place tile = work_at(p, p.whole + pair, rank).place;
-  const Ending ending(p, tile);
   await_inputs();
-  ending.prefetch_residual(first, kRowsAtOnce);
   const Vec<8> bias = lane_bias(p, tile);
   float y[kAtOnce][8] = {};
 #pragma unroll 3
   for (int split = 0; split < p.splits; ++split) {
 #pragma unroll
     for (int i = 0; i < 2 * kAtOnce; ++i) {
-      const float4* const from = partial_sums_at(p, split * p.cut + pair, rank, lane_row(first, i / 2), lane_pack());
+      const float4* const from = partial_sums_at(p, split * p.cut + pair, rank, first + i / 2 * kRowsAcross + lane_row(), lane_pack());
       const float4 part = from[i % 2 * Tile::kPacks];
       float* const to = y[i / 2] + i % 2 * 4;
       to[0] += part.x, to[1] += part.y, to[2] += part.z, to[3] += part.w;
     }
   }
-  Vec<8> totals[kAtOnce];
-#pragma unroll
-  for (int i = 0; i < kAtOnce; ++i) {
-#pragma unroll
-    for (int j = 0; j < 8; ++j) y[i][j] += bias[j];
-    totals[i] = Vec<8>::round(y[i]);
-  }
-  ending.end(first, [&](Vec<8>(&packs)[kAtOnce]) {
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) packs[i] = totals[i];
+  Packs totals;
+  round_each(totals, [&](int i, int j) { return y[i][j] + bias[j]; });
+  with_ending(p, tile, [&](const auto& ending) {
+    ending.end(first, [&](Packs& packs) { memcpy(packs, totals, sizeof(totals)); });
   });
 }
 

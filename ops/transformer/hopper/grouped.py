@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opbuild.ops.gpu import gpu_of
+from opbuild.ops.pointers import address
 from opbuild.ops.spatial.hopper.maps import PACK
 from opbuild.ops.spatial.hopper.plan import BAND, DEPTH
 from opbuild.ops.spatial.native import Libraries
@@ -31,7 +32,7 @@ class GroupedGemms:
 
     def __init__(self, build: Callable[..., Any]) -> None:
         self.libraries = {width: Libraries(partial(build, TILE_N=width)) for width in WIDTHS}
-        self.bound: dict[tuple[object, ...], Launches] = {}
+        self.bound: dict[tuple[object, ...], Launches | None] = {}
 
     def build_jobs(self, dtype: torch.dtype, device: torch.device) -> list[Callable[[], object]]:
         libraries = self.libraries.values() if _applies(dtype, device) else ()
@@ -56,11 +57,12 @@ class GroupedGemms:
         # TMA cannot repeat a row, as an expanded input asks.
         return 0 not in x.stride() and all(t is None or t.stride(1) < _MAX_STRIDE for t in operands)
 
-    def run(self, layers: Sequence[Linear]) -> None:
-        for streams in _launches(layers):
-            self._launch(streams)
+    def run(self, layers: Sequence[Linear]) -> list[Linear]:
+        """Run layers that it takes, apart from those that cuBLAS runs faster. Return those."""
+        declined = [streams for streams in _launches(layers) if not self._launch(streams)]
+        return [layer for streams in declined for _, _, each in streams for layer in each]
 
-    def _launch(self, streams: list[Stream]) -> None:
+    def _launch(self, streams: list[Stream]) -> bool:
         first = streams[0][0]
         key: list[object] = [first.dtype, first.device]
         inputs, weights, operands = list[int](), list[int](), list[int]()
@@ -79,24 +81,21 @@ class GroupedGemms:
                 key.append(factor is not None and (factor.shape, factor.stride(), factor.dtype))
                 key.append(by_head)
                 weights.append(weight.data_ptr())
-                operands += (
-                    0 if bias is None else bias.data_ptr(),
-                    out.data_ptr(),
-                    0 if term is None else term.data_ptr(),
-                    0 if factor is None else factor.data_ptr(),
-                )
+                operands += address(bias), out.data_ptr(), address(term), address(factor)
         launches = self.bound.get(signature := tuple(key))
-        if launches is None:
+        if launches is None and signature not in self.bound:
             if len(self.bound) >= _MAX_BOUND:
                 self.bound.clear()
             launches = self.bound[signature] = bind(streams, self.libraries)
-        if not launches.partial_sums:
-            launches.multiply(*inputs, *weights, *operands, 0)
-            return
-        sums = first.new_empty(launches.partial_sums, dtype=torch.float32)
-        addresses = *inputs, *weights, *operands, sums.data_ptr()
+        if launches is None:
+            return False
+        count = launches.partial_sums
+        sums = first.new_empty(count, dtype=torch.float32) if count else None
+        addresses = *inputs, *weights, *operands, address(sums)
         launches.multiply(*addresses)
-        launches.add_splits(*addresses)
+        if count:
+            launches.add_splits(*addresses)
+        return True
 
 
 def _launches(layers: Sequence[Any]) -> Iterator[list[Stream]]:

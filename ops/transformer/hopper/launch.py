@@ -13,11 +13,11 @@ from opbuild.cuda.launch import LATE, TensorMap
 from opbuild.ops.gpu import gpu_of
 from opbuild.ops.spatial.hopper.gemm import filled, steps_of
 from opbuild.ops.spatial.hopper.maps import stage_map, weight_map
-from opbuild.ops.transformer.hopper.plan import CLUSTER, ROWS, Extent, plan, tiling
+from opbuild.ops.transformer.hopper.plan import CLUSTER, ROWS, Extent, group, plan, tiling
 from opbuild.ops.transformer.layers import Linear
 
 STREAMS, LAYERS, _FEWEST_STEPS = 3, 9, 4  # As in work.cuh.
-_PLAIN, _TANH_GELU, _GATED, _HEADS = range(4)
+_PLAIN, _TANH_GELU, _GATED, _GATED_IN_FLOAT, _NORMED, _ROTATED = range(6)
 
 # An input, its tail or None, and the layers that read them.
 Stream = tuple[Tensor, "Tensor | None", list[Linear]]
@@ -36,8 +36,11 @@ def head_size(layer: Linear) -> int | None:
     return None if layer.rotary is None else 2 * layer.rotary.shape[1]
 
 
-def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launches:
-    """The launches take the inputs, the weights, each layer's four operands, and the scratch."""
+def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launches | None:
+    """The launches, or None where cuBLAS wins.
+
+    They take the inputs, the weights, each layer's four operands, and the scratch.
+    """
     x, _, (first, *_) = streams[0]
     assert first.weight is not None
     dtype, device, depth = x.dtype, x.device, first.weight.shape[1]
@@ -47,7 +50,9 @@ def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launches:
     ]
     # Past the end of k, TMA reads zeros.
     processors, steps = gpu_of(device).multiprocessors, max(_FEWEST_STEPS, steps_of(depth))
-    chosen = plan(extents, steps, processors)
+    passed = sum(_bytes_after_cublas(layer) for _, _, layers in streams for layer in layers)
+    if (chosen := plan(extents, steps, passed, processors)) is None:
+        return None
     width, end = chosen.width, 0
     inputs, weights, described_streams, described = [], [], [], list[dict[str, object]]()
     for (x, tail, layers), extent in zip(streams, extents, strict=True):
@@ -65,7 +70,7 @@ def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launches:
                 "batch_rows": tiles.batch_rows,
                 "pairs": tiles.rows // 2,
                 "columns": tiles.columns,
-                "group": tiles.group,
+                "group": group(extent, width, steps),
                 "end": end,
             }
         )
@@ -100,6 +105,13 @@ def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launches:
     )
 
 
+def _bytes_after_cublas(layer: Linear) -> int:
+    """What a pass of its own would move, for the epilogue or to put the result in its place."""
+    assert layer.out is not None
+    passes = (layer.has_epilogue and not layer.gelu) or not layer.out.is_contiguous()
+    return passes * (2 + (layer.residual is not None)) * layer.out.nbytes
+
+
 def _input_map(x: Tensor) -> TensorMap:
     batch, length, depth = x.shape
     # The stride of a dimension of one may be anything, which the driver would refuse.
@@ -116,17 +128,19 @@ def _operand(tensor: Tensor | None, dimensions: Sequence[int | None] = (0, 1)) -
     return LATE, *(stride * tensor.element_size() for stride in strides)
 
 
+def _epilogue(layer: Linear) -> int:
+    if layer.has_heads:
+        return _NORMED if layer.rotary is None else _ROTATED
+    if layer.gate is not None:
+        return _GATED_IN_FLOAT if layer.gate.dtype == torch.float32 else _GATED
+    return _TANH_GELU if layer.gelu else _PLAIN if layer.residual is None else _GATED
+
+
 def _describe(layer: Linear, first_column: int) -> dict[str, object]:
-    head, gate = head_size(layer), layer.gate
-    if head is None:
-        gated = gate is not None or layer.residual is not None
-        epilogue = _TANH_GELU if layer.gelu else _GATED if gated else _PLAIN
-        term, factor = _operand(layer.residual), _operand(gate)
-        factor_bytes = 0 if gate is None else gate.element_size()
+    if (head := head_size(layer)) is None:
+        term, factor = _operand(layer.residual), _operand(layer.gate)
     else:
-        epilogue = _HEADS
         term, factor = _operand(layer.norm, (None, None)), _operand(layer.rotary, (None, 0))
-        factor_bytes = 0 if layer.rotary is None else torch.float32.itemsize
     return {
         "bias": LATE,
         "out": _operand(layer.out),
@@ -135,8 +149,7 @@ def _describe(layer: Linear, first_column: int) -> dict[str, object]:
         "length": layer.x.shape[1],
         "width": layer.width,
         "first_column": first_column,
-        "epilogue": epilogue,
-        "factor_bytes": factor_bytes,
+        "epilogue": _epilogue(layer),
         "column_mask": -1 if head is None else head - 1,
         "eps": layer.eps,
     }

@@ -22,14 +22,10 @@ struct Operand {
   void* base;
   int64_t batch_stride;
   int token_stride;
-
-  __device__ char* at(int batch, int token, int byte) const {
-    return static_cast<char*>(base) + batch * batch_stride + int64_t{token} * token_stride + byte;
-  }
 };
 
 // In the order of the same names in launch.py.
-enum Epilogue : int { kPlain, kTanhGelu, kGated, kHeads };
+enum Epilogue : int { kPlain, kTanhGelu, kGated, kGatedInFloat, kNormed, kRotated };
 
 struct Layer {
   const Element* bias;
@@ -38,7 +34,7 @@ struct Layer {
   Operand factor;  // The gate, or the rotary table, which has four bytes for each column.
   int length, width;
   int first_column;  // Among its stream's tiles.
-  int epilogue, factor_bytes;
+  int epilogue;
   int column_mask;  // The head size less one where operands repeat by head, and else all ones.
   float eps;
 };

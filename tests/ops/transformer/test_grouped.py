@@ -100,7 +100,7 @@ CASES = {
 def check(gemms, layers):
     assert all(map(gemms.takes, layers))
     results = list(map(expected, layers))
-    gemms.run(layers)
+    assert gemms.run(layers) == []
     for index, (layer, wanted) in enumerate(zip(layers, results, strict=True)):
         error = (layer.out.cpu() - wanted).abs() / (wanted.abs() + wanted.square().mean().sqrt())
         wrong = ~(error < 3 * torch.finfo(layer.out.dtype).eps)
@@ -124,8 +124,8 @@ def test_every_plan_gives_the_right_result(device, dtype, processors, case, monk
         pytest.skip("needs compute capability 9.0")
     gemms, counts, index = pretend(monkeypatch, processors), [1], 0
 
-    def planner(*key):
-        plans = sorted(chosen for _, chosen in candidates(*key))
+    def planner(extents, steps, passed, processors):
+        plans = sorted(chosen for _, chosen in candidates(extents, steps, processors))
         counts.append(len(plans))
         return plans[index % len(plans)]
 
@@ -143,7 +143,7 @@ def test_every_plan_covers_each_tile_and_each_step_once():
         extents = [Extent(rng.randint(1, 4), rng.randint(1, 9000), widths) for _ in range(2)]
         steps, processors = rng.randint(1, 240), rng.choice([16, 114, 132])
         plans = [each for _, each in candidates(extents, steps, processors)]
-        assert plan(extents, steps, processors) in plans
+        assert plan(extents, steps, 2**40, processors) in plans
         for width, whole, cut, splits, split_steps in plans:
             tilings = [tiling(extent, width) for extent in extents]
             assert whole + cut == sum((each.rows * each.columns + 1) // 2 for each in tilings)
@@ -157,13 +157,28 @@ def test_layers_of_one_depth_share_a_launch_that_names_all_their_tensors(case, m
     for job in gemms.build_jobs(torch.bfloat16, torch.device("cuda", 0)):
         job()
     assert all(map(gemms.takes, layers))
+    monkeypatch.setattr(launch, "_bytes_after_cublas", lambda layer: 2**40)
     with recording() as launches:
-        gemms.run(layers)
+        assert gemms.run(layers) == []
     arguments = [each.parameters[0] for each in launches if "grouped_kernel" in each.name]
     assert len(arguments) == (4 if case == "too many for one launch" else 1)
     for layer in layers:
         addresses = [t.data_ptr().to_bytes(8, "little") for t in layer if torch.is_tensor(t)]
         assert any(all(address in each for address in addresses) for each in arguments)
+
+
+def test_a_small_layer_is_left_to_cublas_unless_it_can_join_a_large_one(monkeypatch):
+    gemms, weight = pretend(monkeypatch, 132), torch.empty(3072, 3072, dtype=torch.bfloat16)
+    for job in gemms.build_jobs(torch.bfloat16, torch.device("cuda", 0)):
+        job()
+    inputs = weight.new_empty(1, 4096, 3072), weight.new_empty(1, 128, 3072)
+    image, text = (Linear(x, weight, out=torch.empty_like(x)) for x in inputs)
+    with recording() as launches:
+        (left,) = gemms.run([text])
+        assert left is text
+        assert launches == []
+        assert gemms.run([image, text]) == []
+    assert len(launches) == 1
 
 
 def test_what_the_kernel_cannot_do_is_refused(monkeypatch):
