@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -13,18 +12,12 @@ from torch import Tensor
 from opbuild import _torch
 from opbuild.ops.gpu import gpu_of
 from opbuild.ops.transformer.cuda import launchers
-from opbuild.ops.transformer.hopper.grouped import GroupedGemms
+from opbuild.ops.transformer.hopper.grouped import GroupedGemms, Routes
 from opbuild.ops.transformer.layers import Linear, Norm
 from opbuild.ops.transformer.modulation.launch import ModulationGemms
 from opbuild.ops.transformer.native import Gemms, NativeKernels, multiply
 
 Build = Callable[..., Any]
-
-
-class _Route(Enum):
-    GROUPED = auto()
-    GROUPED_THEN_HEADS = auto()
-    CUBLAS = auto()
 
 
 class CudaKernels(NativeKernels):
@@ -53,31 +46,20 @@ class CudaKernels(NativeKernels):
     def plan_gemms(self) -> Gemms:
         return partial(self._run_gemms, {})
 
-    def _run_gemms(self, routes: dict[bool, list[_Route]], layers: list[Linear]) -> list[Linear]:
-        """`routes` remembers them with Hopper's kernels on, and off."""
+    def _run_gemms(self, known: dict[bool, Routes], layers: list[Linear]) -> list[Linear]:
+        """`known` remembers the routes with Hopper's kernels on, and off."""
         if not layers:
             return []
-        if (hopper := gpu_of(layers[0].x.device).is_hopper) not in routes:
-            routes[hopper] = [self._route(layer) for layer in layers]
-        ours, left = [], []
-        for layer, route in zip(layers, routes[hopper], strict=True):
-            if route is _Route.GROUPED:
-                ours.append(layer)
-            elif route is _Route.GROUPED_THEN_HEADS:
-                assert layer.out is not None
-                ours.append(layer._replace(norm=None, rotary=None))
-                left.append(layer._replace(x=layer.out, weight=None, bias=None, tail=None))
-            elif (rest := multiply(layer, _torch.addmm_gelu)) is not None:
-                left.append(rest)
-        self.gemms.run(ours)
-        return left
-
-    def _route(self, layer: Linear) -> _Route:
-        if self.gemms.takes(layer):
-            return _Route.GROUPED
-        if layer.has_heads and self.gemms.takes(layer._replace(norm=None, rotary=None)):
-            return _Route.GROUPED_THEN_HEADS
-        return _Route.CUBLAS
+        if (hopper := gpu_of(layers[0].x.device).is_hopper) not in known:
+            known[hopper] = self.gemms.plan(layers)
+        launches, heads_left, declined = known[hopper]
+        for launch in launches:
+            launch(layers)
+        left = [multiply(layers[index], _torch.addmm_gelu) for index in declined]
+        for layer in map(layers.__getitem__, heads_left):
+            assert layer.out is not None
+            left.append(layer._replace(x=layer.out, weight=None, bias=None, tail=None))
+        return [layer for layer in left if layer is not None]
 
     def modulations(
         self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]

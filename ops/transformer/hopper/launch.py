@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opbuild.cuda.launch import LATE, TensorMap
 from opbuild.ops.gpu import gpu_of
+from opbuild.ops.pointers import address
 from opbuild.ops.spatial.hopper.gemm import filled, steps_of
 from opbuild.ops.spatial.hopper.maps import stage_map, weight_map
-from opbuild.ops.transformer.hopper.plan import CLUSTER, ROWS, Extent, group, plan, tiling
+from opbuild.ops.transformer.hopper.plan import CLUSTER, ROWS, Extent, Plan, group, plan, tiling
 from opbuild.ops.transformer.layers import Linear
 
 STREAMS, LAYERS, _FEWEST_STEPS = 3, 9, 4  # As in work.cuh.
 _PLAIN, _TANH_GELU, _GATED, _GATED_IN_FLOAT, _NORMED, _ROTATED = range(6)
 
-# An input, its tail or None, and the layers that read them.
-Stream = tuple[Tensor, "Tensor | None", list[Linear]]
-
-
-class Launches(NamedTuple):
-    multiply: Any
-    add_splits: Any
-    partial_sums: int
-    """The floats of scratch memory between the two, or 0 where there is no second."""
+Stream = dict[int, Linear]
+"""Layers that read one input, by their indexes in the call."""
+Launch = Callable[[Sequence[Any]], None]
 
 
 def head_size(layer: Linear) -> int | None:
@@ -36,31 +32,66 @@ def head_size(layer: Linear) -> int | None:
     return None if layer.rotary is None else 2 * layer.rotary.shape[1]
 
 
-def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launches | None:
-    """The launches, or None where cuBLAS wins.
-
-    They take the inputs, the weights, each layer's four operands, and the scratch.
-    """
-    x, _, (first, *_) = streams[0]
-    assert first.weight is not None
-    dtype, device, depth = x.dtype, x.device, first.weight.shape[1]
-    extents = [
-        Extent(x.shape[0], x.shape[1], tuple(layer.width for layer in layers))
-        for x, _, layers in streams
-    ]
+def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launch | None:
+    """The launch, or None where cuBLAS wins."""
+    layers = [layer for stream in streams for layer in stream.values()]
+    weight: Any = layers[0].weight
+    dtype, device, depth = weight.dtype, weight.device, weight.shape[1]
     # Past the end of k, TMA reads zeros.
     processors, steps = gpu_of(device).multiprocessors, max(_FEWEST_STEPS, steps_of(depth))
-    passed = sum(_bytes_after_cublas(layer) for _, _, layers in streams for layer in layers)
-    if (chosen := plan(extents, steps, passed, processors)) is None:
+    passed = sum(map(_bytes_after_cublas, layers))
+    if (chosen := plan(list(map(_extent, streams)), steps, passed, processors)) is None:
         return None
+    argument = _argument(streams, chosen, depth, steps)
+    module = libraries[chosen.width][dtype]
+    constants, split_jobs = module.constants, chosen.cut * chosen.splits
+    blocks = CLUSTER * min(processors // CLUSTER, chosen.whole + split_jobs)
+    options = {"shared": constants["kSharedBytes"], "cluster": CLUSTER, "dependent": True}
+    grids = [module.grouped_kernel.configure(blocks, constants["kThreads"], **options)]
+    if split_jobs:
+        blocks = chosen.cut * constants["kSumBlocks"]
+        grids.append(module.sum_kernel.configure(blocks, constants["kSumBlock"], dependent=True))
+    launches = [grid.bind(device, argument) for grid in grids]
+    return partial(_run, launches, _fields(streams), split_jobs * CLUSTER * ROWS * chosen.width)
+
+
+def _run(
+    launches: list[Any], fields: list[tuple[int, str]], sums: int, layers: Sequence[Any]
+) -> None:
+    scratch = layers[fields[0][0]].x.new_empty(sums, dtype=torch.float32) if sums else None
+    addresses = [address(getattr(layers[index], name)) for index, name in fields]
+    for launch in launches:
+        launch(*addresses, address(scratch))
+
+
+def _fields(streams: Sequence[Stream]) -> list[tuple[int, str]]:
+    """The layer and name of each address that `_argument` leaves open, in the kernel's order."""
+    inputs, weights, operands = [], [], []
+    for stream in streams:
+        index, layer = next(iter(stream.items()))
+        inputs += [(index, "x")] if layer.tail is None else [(index, "x"), (index, "tail")]
+        for index, layer in stream.items():
+            weights.append((index, "weight"))
+            epilogue = ("norm", "rotary") if layer.has_heads else ("residual", "gate")
+            operands += [(index, name) for name in ("bias", "out", *epilogue)]
+    return inputs + weights + operands
+
+
+def _extent(stream: Stream) -> Extent:
+    batch, length, _ = next(iter(stream.values())).x.shape
+    return Extent(batch, length, tuple(layer.width for layer in stream.values()))
+
+
+def _argument(streams: Sequence[Stream], chosen: Plan, depth: int, steps: int) -> dict[str, object]:
     width, end = chosen.width, 0
-    inputs, weights, described_streams, described = [], [], [], list[dict[str, object]]()
-    for (x, tail, layers), extent in zip(streams, extents, strict=True):
-        tiles, column = tiling(extent, width), 0
-        for layer in layers:
-            weights.append(weight_map(dtype, layer.width, depth, width // CLUSTER))
+    inputs, weights, described_streams, described = [], [], [], []
+    for stream in streams:
+        extent, column = _extent(stream), 0
+        for layer in stream.values():
+            weights.append(weight_map(layer.x.dtype, layer.width, depth, width // CLUSTER))
             described.append(_describe(layer, column))
             column += ceil(layer.width / width)
+        x, tail, tiles = layer.x, layer.tail, tiling(extent, width)
         end += tiles.pairs_of_tiles
         inputs.append([_input_map(x), None if tail is None else _input_map(tail)])
         described_streams.append(
@@ -74,7 +105,7 @@ def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launches | Non
                 "end": end,
             }
         )
-    argument = {
+    return {
         "inputs": filled(inputs, STREAMS, [None, None]),
         "weights": filled(weights, LAYERS),
         "streams": filled(described_streams, STREAMS),
@@ -86,23 +117,6 @@ def bind(streams: Sequence[Stream], libraries: dict[int, Any]) -> Launches | Non
         "splits": chosen.splits,
         "split_steps": chosen.split_steps,
     }
-    module = libraries[width][dtype]
-    constants, split_jobs = module.constants, chosen.cut * chosen.splits
-    multiply = module.grouped_kernel.configure(
-        CLUSTER * min(processors // CLUSTER, chosen.whole + split_jobs),
-        constants["kThreads"],
-        shared=constants["kSharedBytes"],
-        cluster=CLUSTER,
-        dependent=True,
-    )
-    add_splits = module.sum_kernel.configure(
-        chosen.cut * constants["kSumBlocks"], constants["kSumBlock"], dependent=True
-    )
-    return Launches(
-        multiply.bind(device, argument),
-        add_splits.bind(device, argument) if split_jobs else None,
-        split_jobs * CLUSTER * ROWS * width,
-    )
 
 
 def _bytes_after_cublas(layer: Linear) -> int:

@@ -43,6 +43,7 @@ class Tiling(NamedTuple):
     def pairs_of_tiles(self) -> int:
         return self.rows // 2 * self.columns + self.rows % 2 * ceil(self.columns / 2)
 
+
 class Plan(NamedTuple):
     width: int
     whole: int

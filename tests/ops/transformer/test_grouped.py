@@ -97,10 +97,16 @@ CASES = {
 }
 
 
+def run(gemms, layers):
+    launches, heads_left, declined = gemms.plan(layers)
+    assert heads_left == declined == []
+    for each in launches:
+        each(layers)
+
+
 def check(gemms, layers):
-    assert all(map(gemms.takes, layers))
     results = list(map(expected, layers))
-    assert gemms.run(layers) == []
+    run(gemms, layers)
     for index, (layer, wanted) in enumerate(zip(layers, results, strict=True)):
         error = (layer.out.cpu() - wanted).abs() / (wanted.abs() + wanted.square().mean().sqrt())
         wrong = ~(error < 3 * torch.finfo(layer.out.dtype).eps)
@@ -131,7 +137,6 @@ def test_every_plan_gives_the_right_result(device, dtype, processors, case, monk
 
     monkeypatch.setattr(launch, "plan", planner)
     while index < max(counts):
-        gemms.bound.clear()
         check(gemms, CASES[case](Layers(device, dtype)))
         index += 1
 
@@ -151,15 +156,28 @@ def test_every_plan_covers_each_tile_and_each_step_once():
             assert cut * splits <= processors
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_layers_of_one_depth_share_a_launch_that_names_all_their_tensors(case, monkeypatch):
-    gemms, layers = pretend(monkeypatch, 132), CASES[case](Layers("cpu", torch.bfloat16))
+@pytest.fixture
+def unplugged(monkeypatch):
+    """The GEMMs on CPU tensors, and the launches that they make."""
+    gemms = pretend(monkeypatch, 132)
     for job in gemms.build_jobs(torch.bfloat16, torch.device("cuda", 0)):
         job()
-    assert all(map(gemms.takes, layers))
-    monkeypatch.setattr(launch, "_bytes_after_cublas", lambda layer: 2**40)
     with recording() as launches:
-        assert gemms.run(layers) == []
+        yield gemms, launches
+
+
+@pytest.fixture
+def slow_cublas(monkeypatch):
+    monkeypatch.setattr(launch, "_bytes_after_cublas", lambda layer: 2**40)
+
+
+@pytest.mark.usefixtures("slow_cublas")
+@pytest.mark.parametrize("case", CASES)
+def test_layers_of_one_depth_share_a_launch_that_names_all_their_tensors(unplugged, case):
+    gemms, launches = unplugged
+    planned, layers = (CASES[case](Layers("cpu", torch.bfloat16)) for _ in range(2))
+    for each in gemms.plan(planned).launches:
+        each(layers)
     arguments = [each.parameters[0] for each in launches if "grouped_kernel" in each.name]
     assert len(arguments) == (4 if case == "too many for one launch" else 1)
     for layer in layers:
@@ -167,35 +185,33 @@ def test_layers_of_one_depth_share_a_launch_that_names_all_their_tensors(case, m
         assert any(all(address in each for address in addresses) for each in arguments)
 
 
-def test_a_small_layer_is_left_to_cublas_unless_it_can_join_a_large_one(monkeypatch):
-    gemms, weight = pretend(monkeypatch, 132), torch.empty(3072, 3072, dtype=torch.bfloat16)
-    for job in gemms.build_jobs(torch.bfloat16, torch.device("cuda", 0)):
-        job()
+def test_a_small_layer_is_left_to_cublas_unless_it_can_join_a_large_one(unplugged):
+    gemms, weight = unplugged[0], torch.empty(3072, 3072, dtype=torch.bfloat16)
     inputs = weight.new_empty(1, 4096, 3072), weight.new_empty(1, 128, 3072)
     image, text = (Linear(x, weight, out=torch.empty_like(x)) for x in inputs)
-    with recording() as launches:
-        (left,) = gemms.run([text])
-        assert left is text
-        assert launches == []
-        assert gemms.run([image, text]) == []
-    assert len(launches) == 1
+    assert gemms.plan([text]) == ([], [], [0])
+    launches, _, declined = gemms.plan([image, text])
+    assert (len(launches), declined) == (1, [])
 
 
-def test_what_the_kernel_cannot_do_is_refused(monkeypatch):
-    gemms, make = pretend(monkeypatch, 132), Layers("cpu", torch.bfloat16)
+@pytest.mark.usefixtures("slow_cublas")
+def test_what_the_kernel_cannot_do_is_left_to_others(unplugged, monkeypatch):
+    gemms, make = unplugged[0], Layers("cpu", torch.bfloat16)
     x = make.sliced(2, 9, 72)
-    refused = [
-        make.layer(x, 40),
-        make.layer(make.dense(2, 9, 12), 64),
+    other_heads = [
         make.layer(x, 256, norm=make.dense(256)),
         make.layer(x, 256, norm=make.dense(64).float()),
         make.layer(x, 256, norm=make.dense(128), rotary=make.rotary(x, 64)),
+    ]
+    assert gemms.plan(other_heads)[1:] == ([0, 1, 2], [])
+    refused = [
+        make.layer(x, 40),
+        make.layer(make.dense(2, 9, 12), 64),
         make.layer(x, 64, tail=x),
         make.layer(x[:1].expand(2, -1, -1), 64),
         Linear(x.float(), torch.zeros(64, 72), out=torch.zeros(2, 9, 64)),
     ]
-    assert [gemms.takes(layer) for layer in refused] == [False] * len(refused)
-    assert gemms.takes(make.layer(x, 64))
+    assert gemms.plan(refused) == ([], [], [0, 1, 2, 3, 4])
     monkeypatch.setenv("OPBUILD_NO_HOPPER", "1")
-    assert not gemms.takes(make.layer(x, 64))
-    assert gemms.build_jobs(torch.bfloat16, torch.device("cuda", 0)) == []
+    assert gemms.plan(other_heads) == ([], [], [0, 1, 2])
+    assert gemms.build_jobs(torch.float16, torch.device("cuda", 0)) == []
