@@ -157,13 +157,14 @@ __device__ void multiply_stages(const Grouped& p, Ring<Tile> ring, int rank, int
   const auto release = [&](uint32_t barrier) {
     if (lane < kCluster) mbarrier_arrive_cluster(mapa(barrier, lane));
   };
-  float sums[1][Tile::kN / 2];
+  float sums[1][Tile::kN / 2] = {};
   Vec<8> held[Tile::kBands] = {};  // The lower row of the tile before.
   const auto lower = [&](int band) { return held[band]; };
   int index = blockIdx.x / kCluster;
   await_inputs();
   for (int turn = 0;; ++turn, index += gridDim.x / kCluster) {
     const Job job = job_at(p, index);
+    pin(sums[0]);
     uint32_t in_use = 0;
     int steps = job.steps;
     // The warpgroups pause at different steps, so that one keeps the tensor cores busy.
