@@ -107,7 +107,7 @@ class Kernel:
 
     def capability(self, device: torch.device) -> tuple[int, int]:
         """What the code that runs on a device was compiled for."""
-        return self._on(_index_of(device)).entry.capability
+        return self._on(_index_of(self.name, device)).entry.capability
 
     def _on(self, index: int) -> _Loaded:
         if index not in self._loaded:
@@ -135,7 +135,8 @@ class Configured:
 
         It takes them in the order of their declaration, and addresses in place of tensors.
         """
-        launch = self._packed(self._kernel._on(_index_of(device)), arguments, strided=True)[0]
+        loaded = self._kernel._on(_index_of(self._kernel.name, device))
+        launch = self._packed(loaded, arguments, strided=True)[0]
         launch.__dict__["holds"] = list(tensors_in(arguments))
         return launch
 
@@ -169,7 +170,16 @@ class Configured:
         _torch.increment_version(tuple(packed.written))
 
 
-def _index_of(device: torch.device) -> int:
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _index_of(name: str, device: torch.device) -> int:
+    if not is_gpu(device):
+        raise InputError(
+            f"{name} runs on a GPU, and its tensors are on {device}. Move them with .to('cuda'), "
+            "or load the op for their device."
+        )
     return torch.cuda.current_device() if device.index is None else device.index
 
 

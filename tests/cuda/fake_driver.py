@@ -153,6 +153,7 @@ def driving(capability=(9, 0)):
         mock.patch("opbuild.cuda.driver.library", lambda: driver),
         mock.patch("opbuild._torch.current_raw_stream", lambda index: STREAM),
         mock.patch("opbuild.cuda.parameters.is_on", lambda tensor, index: not tensor.is_meta),
+        mock.patch.object(kernel, "is_gpu", lambda device: device.type != "meta"),
         mock.patch("torch.cuda.current_device", lambda: 0),
     ):
         _forget()

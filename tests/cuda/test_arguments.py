@@ -156,6 +156,11 @@ def test_a_shape_past_the_limits_is_refused(kernels, launches, shape, words):
         kernels["second::twin"][shape]()
 
 
+def test_a_launch_is_never_planned_for_tensors_on_the_host(kernels):
+    with pytest.raises(InputError, match="runs on a GPU, and its tensors are on cpu"):
+        kernels.scale.configure(1, 1).bind(X.device, LATE, LATE, 1.0, 8)
+
+
 def test_an_empty_grid_launches_nothing(kernels, launches):
     kernels.scale[0, 32](X[:0], X[:0], 1.0, 0)
     assert not launches
