@@ -85,7 +85,7 @@ class Consumer {
           // Not a plain copy, which ptxas would move out of this branch and into every step.
           const uint32_t zero = uniform(0);
 #pragma unroll
-          for (int i = 0; i < kKeys / 4; ++i) weights[i] = spare[i] ^ (COPY ? 0 : zero);
+          for (int i = 0; i < kKeys / 4; ++i) weights[i] = spare[i] ^ zero;
           break;
         }
         step(spare, weights);
@@ -111,11 +111,14 @@ class Consumer {
   template <bool First>
   DEVICE void careful_softmax(Weights& w) {
     apply_masks();
-    const bool leapt = softmax.update<First>(s, w, o, unit(p));
+    softmax.update<First>(s, w, o, unit(p));
     first_careful = uniform(softmax.may_attempt(unit(p)) ? first_masked : 0);
-    // Where the maximum has leapt once it tends to again, and a failed attempt is dear.
-    if (First) first_plain = first_clear;
-    else if (leapt && !at_edge()) first_plain = index() + WARY;
+    if constexpr (First) {
+      // Among widely spread scores the maximum leaps often at first, and a failed attempt is dear.
+      constexpr int kWaryKeys = WARY;
+      const bool wary = softmax.widely_spread(s, unit(p)) && !at_edge() && !biased();
+      first_plain = uniform(wary ? index() + kWaryKeys / kKeys : first_clear);
+    }
   }
 
   DEVICE void last_values_and_first_scores(bool keep_values) {
@@ -275,13 +278,15 @@ class Consumer {
   }
 
   DEVICE void pass_turn() {
-    if constexpr (kGroups > 1) bar_arrive(group() + 1 == kGroups ? 1 : group() + 2, 256);
+    if constexpr (kGroups > 1) bar_arrive(next_turn, 256);
   }
 
   DEVICE int group() const { return warp / 4; }
 
   const Params& p;
   const int warp;
+  // Through a shuffle, or ptxas works it out anew between the last wgmma and the handover.
+  const int next_turn = uniform(group() + 1 == kGroups ? 1 : group() + 2);
   Ring<kQueryStages> queries;
   Ring<kStages> keys, values;
   uint32_t inbox_parity = 0;

@@ -8,14 +8,8 @@
 #include "../dropout.h"
 
 #define DEVICE OPBUILD_DEVICE
-#ifndef COPY
-#define COPY 0
-#endif
-#ifndef LEAP
-#define LEAP 4
-#endif
 #ifndef WARY
-#define WARY 32
+#define WARY 2048
 #endif
 #ifndef SECTION
 #define SECTION 12

@@ -16,8 +16,8 @@ namespace hopper {
 using Weights = uint32_t[kKeys / 4];
 using Output = float[kWidth / 2];
 
-// Half of fp16's range. bf16 has fp32's, and leaves half of the exponents for the values.
-constexpr float kLargestSum = BF16 ? 0x1p64f : 0x1p15f;
+// All of fp16's range. bf16 has fp32's, and leaves half of the exponents for the values.
+constexpr float kLargestSum = BF16 ? 0x1p64f : 65504.f;
 
 struct Softmax {
   float reference[2];
@@ -26,6 +26,13 @@ struct Softmax {
   // An attempt rounds reference * unit, which shows in the weights once that is large.
   DEVICE bool may_attempt(float unit) const {
     return __all_sync(~0u, fmaxf(fabsf(reference[0]), fabsf(reference[1])) * unit <= 512.f);
+  }
+
+  // Whether a typical score lies so far below the maximum that a later maximum will often be out
+  // of an attempt's range. For normal scores in fp16, that is from a standard deviation of 13.
+  DEVICE bool widely_spread(const Scores& s, float unit) const {
+    constexpr float kGap = BF16 ? 176.f : 44.f;
+    return __popc(__ballot_sync(~0u, (reference[0] - s[0]) * unit > kGap)) > 16;
   }
 
   // Weighs a block against the present reference. Returns whether the whole warp may keep that.
@@ -45,10 +52,9 @@ struct Softmax {
     return kept;
   }
 
-  // Weighs a block against the maximum so far, and brings `o` to that reference. Returns whether a
-  // reference in the warp rose by far more than an attempt allows.
+  // Weighs a block against the maximum so far, and brings `o` to that reference.
   template <bool First>
-  DEVICE bool update(const Scores& s, Weights& weights, Output& o, float unit) {
+  DEVICE void update(const Scores& s, Weights& weights, Output& o, float unit) {
     float factor[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -71,7 +77,6 @@ struct Softmax {
     }
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) o[i] = First ? 0.f : o[i] * factor[i / 2 % 2];
-    return !First && __any_sync(~0u, fminf(factor[0], factor[1]) * kLargestSum < 1.f / (1 << LEAP));
   }
 };
 
