@@ -149,6 +149,15 @@ OPBUILD_DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& map, uint
       : "memory");
 }
 
+OPBUILD_DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& map, uint32_t barrier,
+                                       uint16_t blocks, int c0, int c1, int c2, int c3) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(to),
+      "l"(&map), "r"(barrier), "h"(blocks), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+      : "memory");
+}
+
 OPBUILD_DEVICE void tma_prefetch_l2(const CUtensorMap& map, int c0, int c1, int c2, int c3,
                                     int c4) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
