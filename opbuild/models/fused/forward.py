@@ -43,9 +43,7 @@ def wraps_stock(fused: _Fused) -> _Fused:
     return fused
 
 
-@lru_cache(1024)
-def class_path(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+class_path: Callable[[type], str] = lru_cache(1024)(lambda c: f"{c.__module__}.{c.__qualname__}")
 
 
 def stock_name(cls: type, method: str = "forward") -> str | None:

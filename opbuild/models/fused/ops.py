@@ -78,6 +78,17 @@ def loaded_spatial_op(x: Tensor) -> SpatialInference | None:
     return _working.get((SPATIAL, _accelerator(x.device), x.device)) if are_plain(x) else None
 
 
+def sdpa_kernel_was_chosen() -> bool:
+    """Whether the user has narrowed torch's choice of attention kernels, as `sdpa_kernel` does."""
+    cuda = torch.backends.cuda
+    return not (
+        cuda.flash_sdp_enabled()
+        and cuda.mem_efficient_sdp_enabled()
+        and cuda.cudnn_sdp_enabled()
+        and cuda.math_sdp_enabled()
+    )
+
+
 def attention_op(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Attention | None:
     """The op that can take these tensors, or None if torch's attention must."""
     fits = (
@@ -101,11 +112,12 @@ def attend(
     mask: Tensor | None,
     causal: bool,
     scale: float | None,
+    by_torch: bool = False,
 ) -> Tensor:
     """Attention on `[batch, length, heads * head size]`."""
     q, k, v = (t.view(*t.shape[:2], heads, t.size(2) // heads).transpose(1, 2) for t in (q, k, v))
-    if op := attention_op(q, k, v, mask):
-        out = op.attention(q, k, v, mask, causal, scale)
+    if not by_torch and (op := attention_op(q, k, v, mask)):
+        out: Tensor = op.attention(q, k, v, mask, causal, scale)
     else:
         out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale)
     return out.transpose(1, 2).flatten(2)

@@ -153,12 +153,18 @@ def joined(pieces: Sequence[Tensor], dim: int = 1) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim=dim)
 
 
+def sdpa(heads: Sequence[Tensor], count: int, mask: Tensor | None = None) -> Tensor:
+    """What torch's attention gives for `[batch, length, count * size]`."""
+    q, k, v = heads
+    return ops.attend(q, k, v, count, mask, False, None, by_torch=ops.sdpa_kernel_was_chosen())
+
+
 def attend(processor: Any, heads: Sequence[Tensor], size: int, mask: Any = None) -> Tensor:
     """What diffusers' dispatcher gives for `[batch, length, heads * size]`."""
-    q, k, v = heads
+    q = heads[0]
     backend = processor._attention_backend
     if backend is None and default_backend_is_native() and (mask is None or mask.dim() == 4):
-        return ops.attend(q, k, v, q.size(2) // size, mask, False, None)
+        return sdpa(heads, q.size(2) // size, mask)
     q, k, v = (each.contiguous().unflatten(2, (-1, size)) for each in heads)
     out: Tensor = sys.modules[DISPATCH].dispatch_attention_fn(
         q, k, v, attn_mask=mask, backend=backend

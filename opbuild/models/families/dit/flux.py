@@ -68,7 +68,8 @@ def _tables(rotary: Any, streams: Sequence[heads.Stream], size: int) -> Sequence
 def _turned(x: Tensor, rotary: Any) -> Tensor:
     cos, sin = (table[None, :, None].to(x.device) for table in rotary)
     even, odd = torch.unflatten(x, -1, (-1, 2)).unbind(-1)
-    return (x * cos + torch.stack([-odd, even], dim=-1).flatten(3) * sin).to(x.dtype)
+    turned: Tensor = x * cos + torch.stack([-odd, even], dim=-1).flatten(3) * sin
+    return turned.to(x.dtype)
 
 
 def _attend(

@@ -112,10 +112,12 @@ def project(
     if op is None:
         changes = [layer(x if tail is None else torch.cat([x, tail], dim=2)) for layer, x in pairs]
         return changes if residuals is None else add(op, changes, residuals)
-    epilogues = [
-        {"residual": x, "gate": gate} for x, gate in residuals or [(None, None)] * len(layers)
+    if residuals is None:
+        return run(op, [linear(op, layer, x, tail) for layer, x in pairs])
+    work = [
+        linear(op, layer, x, tail, residual=residual, gate=gate)
+        for (layer, x), (residual, gate) in zip(pairs, residuals, strict=True)
     ]
-    work = [linear(op, *pair, tail, **each) for pair, each in zip(pairs, epilogues, strict=True)]
     return run(op, work)
 
 

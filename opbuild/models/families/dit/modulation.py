@@ -71,7 +71,7 @@ def _as_norm(
 
 
 def _projection(module: Module) -> Module | None:
-    """The linear layer of a module that starts with a SiLU and that, if we may do their work."""
+    """The linear layer that follows the module's SiLU, if we may do the work of both."""
     name = class_path(type(module))
     if name in _ADAPTIVE:
         silu, layer = module.silu, module.linear

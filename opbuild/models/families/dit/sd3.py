@@ -46,7 +46,7 @@ def _attention(
         q, k, v = (
             heads.joined(each, 2).transpose(1, 2).flatten(2) for each in zip(*pieces, strict=True)
         )
-    out = ops.attend(q, k, v, attn.heads, None, False, None)
+    out = heads.sdpa((q, k, v), attn.heads)
     image, *text = out.split_with_sizes([x.size(1) for x in inputs], 1)
     if text and not attn.context_pre_only:
         return project(op, (attn.to_out[0], attn.to_add_out), (image, *text), residuals)

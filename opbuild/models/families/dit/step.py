@@ -41,7 +41,7 @@ class Step:
 
 
 def _plain_modules(model: Module) -> list[Module]:
-    """None, if a hook or a processor could change a tensor, fetch a weight or skip a block."""
+    """Its modules, or none if other code could change a tensor, fetch a weight or skip a block."""
     found = [*model._modules.values()]
     for module in found:
         if module is not None:

@@ -126,7 +126,7 @@ def wan_block(
     if not fits or not are_plain(table) or temb.dim() not in (3, 4):
         return NotImplemented
     # Wan 2.2 gives each token a timestep of its own.
-    vectors = (table + temb.float()).reshape(len(temb), -1, 6, x.size(2))
+    vectors = (table.float() + temb).reshape(len(temb), -1, 6, x.size(2))
     shift, scale, gate, *for_mlp = vectors.unbind(2)
     (normed,) = normalise(op, [Modulated(block.norm1, x, scale, shift)], in_float=True)
     x = _add_attention(op, block.attn1, normed, None, rotary_emb, Residual(x, gate))

@@ -12,6 +12,7 @@ from diffusers.models.transformers import transformer_flux as flux
 from diffusers.models.transformers import transformer_qwenimage as qwen
 from diffusers.models.transformers import transformer_wan as wan
 from peft.tuners import lora
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import opbuild
 from opbuild.models.families.dit import step
@@ -114,6 +115,15 @@ def test_a_plain_lora_is_computed_without_a_call_of_its_layer(device, monkeypatc
     assert error(call(ours), expected) < 2e-5
 
 
+@pytest.mark.parametrize("family", ["sd3", "qwen"])
+def test_the_kernel_of_torchs_that_the_user_chose_runs(device, family, stock_calls):
+    stock, ours, call, _ = twins(family, device)
+    with torch.inference_mode(), sdpa_kernel(SDPBackend.MATH), stock_calls(ours) as calls:
+        out = call(ours)
+    assert calls == {"attention"}
+    assert error(out, call(stock)) < 2e-5
+
+
 RELEASES = {
     "block": ("sd3", JointTransformerBlock, "forward", ("(1 + scale_mlp", "(2 + scale_mlp")),
     "processor": ("flux", flux.FluxAttnProcessor, "__call__", ("attn.norm_k(key)", "key")),
@@ -172,6 +182,13 @@ def test_copies_and_pickles_stay_fused(stock_calls):
             out = call(twin)
         assert error(out, call(stock)) < 2e-5
         assert not calls
+
+
+def test_torch_compile_traces_a_whole_optimized_model():
+    make, call = SAMPLES["flux"]
+    ours = opbuild.optimize(make())
+    ours.compile(fullgraph=True, backend="eager")
+    assert error(call(ours), call(make())) < 2e-5
 
 
 def test_compiling_the_repeated_blocks_traces_each_kind_once():
