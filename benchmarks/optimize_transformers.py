@@ -3,13 +3,14 @@
     python benchmarks/optimize_transformers.py --json transformers.json
 
 Each model has a process, in which every way runs on the same random bf16 weights. The processes
-prepare side by side, torch.compile included, and are timed one at a time. All four need about 16
-cores and 100 GB of GPU memory (name fewer --models for less).
+prepare side by side, as many as the GPU holds, and are timed one at a time. So torch.compile's
+first results compete for the cores, and opbuild's do not.
 """
 
 import argparse
 import contextlib
 import copy
+import functools
 import json
 import os
 import statistics
@@ -24,12 +25,12 @@ import opbuild
 if __package__:
     from . import transformer_architectures as architectures
     from .optimize import describe_machine, render, worker
-    from .timing import stopwatch
+    from .timing import stopwatch, take_turns
     from .wrappers import MIB, relative_error
 else:
     import transformer_architectures as architectures
     from optimize import describe_machine, render, worker
-    from timing import stopwatch
+    from timing import stopwatch, take_turns
     from wrappers import MIB, relative_error
 
 NO_HOPPER = "opbuild, no Hopper"
@@ -79,10 +80,13 @@ def load(name, caches, tiny, hopper):
     _subject.inputs = architectures.example_inputs(name, device, tiny)
     _subject.other_inputs = architectures.example_inputs(name, device, tiny, other_size=True)
     _subject.models = {}
+    opbuild.get_accelerator().empty_cache()
 
 
 def reference():
-    return exact_step(_subject.stock, _subject.inputs).numpy()
+    result = exact_step(_subject.stock, _subject.inputs).numpy()
+    opbuild.get_accelerator().empty_cache()
+    return result
 
 
 def start(way):
@@ -115,9 +119,25 @@ def measure():
     times = {way: [] for way in _subject.models}
     for _ in range(2):
         for way, model in _subject.models.items():
-            run = [stopwatch(lambda m=model: step(m, _subject.inputs)) for _ in range(4)]
-            times[way] += run[1:]
+            call = functools.partial(step, model, _subject.inputs)
+            call()
+            times[way] += take_turns([call], rounds=2, seconds=0.4)[0]
     return {way: 1e3 * statistics.median(spans) for way, spans in times.items()}
+
+
+def free_gib():
+    return opbuild.get_accelerator().available_memory() / 2**30
+
+
+def batches(names, room):
+    """Split the models into as few groups as fit in so many GiB."""
+    groups = []
+    for name in names:
+        fitting = (g for g in groups if sum(map(architectures.GIB.get, [*g, name])) <= room)
+        if (group := next(fitting, None)) is None:
+            groups.append(group := [])
+        group.append(name)
+    return groups
 
 
 class Run:
@@ -175,22 +195,28 @@ def main(arguments=None):
     parser.add_argument("--tiny", action="store_true", help="small models, to try the script out")
     parser.add_argument("--json", help="also write the figures to this file")
     options = parser.parse_args(arguments)
+    with worker(architectures.MODULES) as process:
+        room = process.apply(free_gib)
+    table = dict.fromkeys(options.models)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        results = Run(options.models, caches, options.tiny)
-        with results.loaded(hopper=True):
-            results.find_references()
-            results.start_at_once("eager")
-            results.start_opbuild()
-            if not options.no_compile:
-                results.start_at_once("torch.compile", keep=["cold_s"])
-        if not options.hopper_only:
-            with results.loaded(hopper=False):
-                results.start_at_once(NO_HOPPER)
+        for group in batches(options.models, room):
+            run = Run(group, caches, options.tiny)
+            with run.loaded(hopper=True):
+                run.find_references()
+                run.start_at_once("eager")
+                run.start_opbuild()
+                if not options.no_compile:
+                    run.start_at_once("torch.compile", keep=["cold_s"])
+            if not options.hopper_only:
+                with run.loaded(hopper=False):
+                    run.start_at_once(NO_HOPPER)
+            table |= run.table
+            print(render(run.table, architectures.TITLES), flush=True)
     machine = describe_machine(torch.bfloat16)
-    print(machine, render(results.table, architectures.TITLES), sep="\n")
+    print(machine)
     if options.json:
         with open(options.json, "w") as file:
-            json.dump({"version": 1, "machine": machine, "models": results.table}, file, indent=1)
+            json.dump({"version": 1, "machine": machine, "models": table}, file, indent=1)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ TITLES = {
     "wan": "Wan 2.1 1.3B step",
     "qwen": "Qwen-Image step",
 }
+GIB = {"flux": 28, "sd3": 13, "wan": 13, "qwen": 44}
+"""What a process needs of the GPU: the weights, and room for a step in fp32."""
 MODULES = ["diffusers.models.transformers"]
 _CONFIGS = {
     "flux": ("FluxTransformer2DModel", {"guidance_embeds": True}),
