@@ -15,9 +15,10 @@ from peft.tuners import lora
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import opbuild
+from opbuild.errors import ToolchainError
 from opbuild.models.families.dit import step
 from opbuild.models.fused import fuse, library_code, ops
-from tests.models.families.dit.models import FAMILIES, SAMPLES, add_lora
+from tests.models.families.dit.models import FAMILIES, SAMPLES, add_lora, caller
 from tests.models.families.test_results import error, noise
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -122,6 +123,38 @@ def test_the_kernel_of_torchs_that_the_user_chose_runs(device, family, stock_cal
         out = call(ours)
     assert calls == {"attention"}
     assert error(out, call(stock)) < 2e-5
+
+
+@pytest.mark.parametrize("family", ["flux", "sd3", "qwen"])
+def test_a_processor_of_the_users_gets_its_arguments_inside_a_fused_block(device, family):
+    stock, ours, call, fusion = twins(family, device)
+    library = next(iter(stock.attn_processors.values()))
+
+    class Processor:
+        def __call__(self, attn, x, *args, gain, image_rotary_emb=None, **kwargs):
+            kwargs |= {"image_rotary_emb": image_rotary_emb} if family == "qwen" else {}
+            return library(attn, gain * x, *args, **kwargs)
+
+    keyword = "attention_kwargs" if family == "qwen" else "joint_attention_kwargs"
+    before, call = call(ours), caller(family, **{keyword: {"gain": 2.0}})
+    for model in (stock, ours):
+        model.set_attn_processor(Processor())
+    assert error(call(ours), call(stock)) < 2e-5 < error(before, call(stock))
+    assert fusion.left["transformer_blocks.0.attn"] == "its processor is Processor"
+    assert "transformer_blocks.0" in fusion.replaced
+
+
+def test_without_the_kernels_the_stock_layers_run_and_say_so_once(monkeypatch, caplog):
+    def refuse(name, device):
+        raise ToolchainError(f"no compiler for {name}")
+
+    monkeypatch.setattr(ops, "load_op", refuse)
+    for name in ("_op", "_attention"):
+        monkeypatch.setattr(ops, name, ops.cache(getattr(ops, name).__wrapped__))
+    for family in FAMILIES:
+        stock, ours, call, _ = twins(family)
+        assert error(call(ours), call(stock)) < 2e-5
+    assert caplog.text.count("no compiler for diffusion_transformer") == 1
 
 
 RELEASES = {
