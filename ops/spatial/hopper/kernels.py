@@ -17,6 +17,7 @@ from opbuild.ops.spatial.hopper.reshape import Reshapes
 from opbuild.ops.spatial.layout import convolved_size, image, new_image, rows
 
 _MAX_PIXELS = 2**28  # The kernel counts pixels in 32 bits, four to one when it upsamples.
+_LARGE_WEIGHT = 2**23  # Elements. From here cuBLAS wins, unless there is an epilogue to fuse.
 _FEW_OUTPUTS = 8  # Up to here, a 3x3 convolution is bound by reading its input nine times.
 _LARGE_PIXELS = 2**16
 _FOLD_FROM_PIXELS = 512  # On fewer, folding the weights costs more than it saves.
@@ -53,6 +54,8 @@ class HopperGemms:
     def linear(self, call: Call) -> Any:
         x, weights, activation = call.x, [call.weight], call.activation
         if not _takes(x, weights, 2 * BAND if activation == "geglu" else BAND):
+            return NotImplemented
+        if activation is None and call.residual is None and call.weight.numel() >= _LARGE_WEIGHT:
             return NotImplemented
         return self._multiply(rows(x), weights, [call.bias], activation, rows(call.residual))
 

@@ -23,8 +23,7 @@ struct Column {
   int stride;
 
   __device__ Column(const Operand& operand, Place tile, int byte) : stride(operand.token_stride) {
-    top = static_cast<char*>(operand.base) + tile.batch * operand.batch_stride + byte;
-    top = at<char>(tile.token + lane_row());
+    top = operand.at(tile.batch, tile.token + lane_row(), byte);
     // The compiler would rather work these out again for each row, at the pace of a lone warp.
     asm volatile("" : "+l"(top), "+r"(stride));
   }
@@ -69,7 +68,7 @@ template <int kEpilogue>
 struct Ending {
   Column out, term, factor;
   int rows;  // From the lane's first, that lie inside the result.
-  bool has_term, has_residual, has_factor, wide_heads;
+  bool has_term, has_factor, wide_heads;
   float eps;
 
   __device__ Ending(const Layer& layer, Place tile, int column)
@@ -78,19 +77,9 @@ struct Ending {
         factor(layer.factor, tile, (column & layer.column_mask) * (kEpilogue == kGated ? sizeof(Element) : 4)),
         rows(column < layer.width ? layer.length - tile.token - lane_row() : 0),
         has_term(layer.term.base),
-        has_residual(has_term && (kEpilogue == kGated || kEpilogue == kGatedInFloat)),
         has_factor(layer.factor.base),
         wide_heads(layer.column_mask >= 64),
         eps(layer.eps) {}
-
-  __device__ void prefetch_residual(int first, int count) const {
-    if (!has_residual) return;
-    // The 8 lanes whose packs share a cache line take a row each.
-#pragma unroll 1
-    for (int i = threadIdx.x % 8 * kRowsAcross; i < count; i += 8 * kRowsAcross) {
-      if (first + i < rows) prefetch_to_l2(term.at<char>(first + i));
-    }
-  }
 
   // Ends kRowsAtOnce rows from the `first` on. `fetch` fills in a lane's packs, and may wait for them.
   template <class Fetch>
@@ -134,11 +123,8 @@ struct Ending {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int row = first + i * kRowsAcross;
-#if STREAM_OUT
+      // Results are the first to leave L2, where they would displace inputs that are read again.
       if (row < rows) __stcs(out.at<uint4>(row), reinterpret_cast<uint4&>(packs[i]));
-#else
-      st_global_if(row < rows, out.at<char>(row), packs[i].items);
-#endif
     }
   }
 
@@ -160,6 +146,26 @@ struct Ending {
     const float others = __shfl_xor_sync(~0u, squares, 8);
     const float scale = rsqrtf((wide_heads ? (squares + others) / 128 : squares / 64) + eps);
     return has_term ? scale : 1.f;
+  }
+};
+
+// Brings a tile's residual to L2 during its last steps, 8 rows in each. Any sooner, and the inputs of
+// a long k would displace it.
+struct ResidualPrefetch {
+  static constexpr int kSteps = Tile::kM / 8;
+  const char* top;
+  int stride, rows;
+
+  __device__ ResidualPrefetch(const Layer& layer, Place tile) : stride(layer.term.token_stride) {
+    const int lane = threadIdx.x % 32, token = tile.token + lane / 4, column = tile.column + lane % 4 * Tile::kN / 4;
+    const bool gated = layer.epilogue == kGated || layer.epilogue == kGatedInFloat;
+    top = layer.term.at(tile.batch, token, column * sizeof(Element));
+    rows = gated && layer.term.base && column < layer.width ? layer.length - token : 0;
+  }
+
+  __device__ void advance(int steps_left) const {
+    const int row = 8 * (kSteps - steps_left);
+    if (row >= 0 && row < rows) prefetch_to_l2(top + int64_t{row} * stride);
   }
 };
 

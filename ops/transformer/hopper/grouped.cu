@@ -14,9 +14,6 @@
 
 namespace grouped {
 
-#ifndef NO_MULTICAST
-#define NO_MULTICAST 0
-#endif
 constexpr int kCluster = 2, kWarps = 8, kEndingWarps = 3;
 constexpr int kGroupedThreads = 384, kSumThreads = 128;
 constexpr int kEarlySteps = 4;  // Of weights, fetched to L2 before the inputs are ready.
@@ -91,27 +88,24 @@ __device__ void copy_stages(const Grouped& p, Ring<Tile> ring, int rank) {
       await_inputs();
     }
     const Vec<8> bias = lane_bias(p, at);
+    const ResidualPrefetch residual(p.layers[at.layer], at);
 #pragma unroll 1
     for (int step = job.first_step; step < job.first_step + job.steps; ++step, ring.advance()) {
       const bool in_tail = step >= head_steps;
       const int k = step * kDepth, input_k = k - in_tail * head_steps * kDepth;
+      residual.advance(p.steps - step);
       mbarrier_wait(ring.empty(), ring.parity ^ 1);
       if (step == p.steps - 1 && index < p.whole) st_shared(biases_at(ring.base, turn, lane_pack()), bias.items);
       __syncwarp();
       if (!elect_one()) continue;
       mbarrier_expect_tx(ring.full(), Tile::kStageBytes);
-      if (shares_weights && !NO_MULTICAST) {
+      if (shares_weights) {
         tma_load_multicast(ring.weights() + rank * kHalfBytes, weights, ring.full(), 0b11, k, 0, 0, 0, own_band);
       } else {
         tma_load(ring.weights(), weights, ring.full(), k, 0, 0, 0, band);
         tma_load(ring.weights() + kHalfBytes, weights, ring.full(), k, 0, 0, 0, band + kHalfBands);
       }
-#if KEEP_X
-      asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(ring.inputs()),
-      "l"(&p.inputs[stream][in_tail]), "r"(ring.full()), "r"(input_k), "r"(at.token), "r"(at.batch), "r"(0), "l"(0x14F0000000000000ull) : "memory");
-#else
       tma_load(ring.inputs(), p.inputs[stream][in_tail], ring.full(), input_k, at.token, at.batch, 0);
-#endif
     }
   }
   // This block's barriers must outlive the other block's last arrivals.
@@ -122,11 +116,8 @@ __device__ void copy_stages(const Grouped& p, Ring<Tile> ring, int rank) {
 // The last tile of a block has nothing to hide behind, so its own, more numerous warps end it.
 __device__ void end_tiles(const Grouped& p, uint32_t base, int rank, int own_warp) {
   await_inputs();
-  for (int index = blockIdx.x / kCluster; index < p.whole; index += gridDim.x / kCluster) {
+  for (int index = blockIdx.x / kCluster; !is_last(p, index); index += gridDim.x / kCluster) {
     with_ending(p, work_at(p, index, rank).place, [&](const auto& ending) {
-#pragma unroll 1
-      for (int warp = own_warp; warp < kWarps; warp += kEndingWarps) ending.prefetch_residual(16 * warp, 16);
-      if (is_last(p, index)) return;
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
 #pragma unroll 1
@@ -164,7 +155,7 @@ __device__ void multiply_stages(const Grouped& p, Ring<Tile> ring, int rank, int
   await_inputs();
   for (int turn = 0;; ++turn, index += gridDim.x / kCluster) {
     const Job job = job_at(p, index);
-    pin(sums[0]);
+    pin(sums[0]);  // Without this and the zeros, the ptxas of CUDA 12 serialises the wgmmas.
     uint32_t in_use = 0;
     int steps = job.steps;
     // The warpgroups pause at different steps, so that one keeps the tensor cores busy.
@@ -172,7 +163,7 @@ __device__ void multiply_stages(const Grouped& p, Ring<Tile> ring, int rank, int
     // A path round this loop would make ptxas serialise the wgmmas.
 #pragma unroll 1
     do {
-      multiply_stage<Element>(ring, warp / 4, sums, in_use);
+      multiply_stage<Element>(ring, warp / 4, sums, steps < job.steps);
       wgmma_wait<1>();
       if (in_use) release(in_use);
       in_use = ring.empty();
@@ -263,7 +254,8 @@ __global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant_
   for (int split = 0; split < p.splits; ++split) {
 #pragma unroll
     for (int i = 0; i < 2 * kAtOnce; ++i) {
-      const float4* const from = partial_sums_at(p, split * p.cut + pair, rank, first + i / 2 * kRowsAcross + lane_row(), lane_pack());
+      const float4* const from =
+          partial_sums_at(p, split * p.cut + pair, rank, first + i / 2 * kRowsAcross + lane_row(), lane_pack());
       const float4 part = from[i % 2 * Tile::kPacks];
       float* const to = y[i / 2] + i % 2 * 4;
       to[0] += part.x, to[1] += part.y, to[2] += part.z, to[3] += part.w;

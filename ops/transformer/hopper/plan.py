@@ -15,6 +15,9 @@ CLUSTER = 2
 # Times are in microseconds, as measured on an H200.
 _START = 3.3
 _STEP = {256: 0.66, 128: 0.345}
+# Narrow tiles move half as much again for each product. That is free in a short launch, and costs
+# this much a step once the chip reaches its power limit.
+_NARROW_FREE_STEPS, _NARROW_STEP_MORE = 200, 0.05
 _SUMMING = {256: 7.8, 128: 5.0}
 _EPILOGUE_STEPS = 10  # A tile with fewer waits for the epilogue of the one before.
 _LIBRARY_START = 2.5
@@ -78,13 +81,17 @@ def candidates(
     for width in WIDTHS:
         count = sum(tiling(extent, width).pairs_of_tiles for extent in extents)
         waves, cut = divmod(count, clusters)
-        step = _STEP[width]
-        tile = max(steps, _EPILOGUE_STEPS) * step
-        yield _START + ceil(count / clusters) * tile, Plan(width, count, 0, 1, steps)
+        whole = max(steps, _EPILOGUE_STEPS)
+        yield _time(width, ceil(count / clusters) * whole), Plan(width, count, 0, 1, steps)
         most = min(clusters // cut, steps // _FEWEST_STEPS) if cut else 0
         for split_steps in {ceil(steps / splits) for splits in range(2, most + 1)}:
-            time = _START + waves * tile + split_steps * step + _SUMMING[width]
+            time = _time(width, waves * whole + split_steps) + _SUMMING[width]
             yield time, Plan(width, count - cut, cut, ceil(steps / split_steps), split_steps)
+
+
+def _time(width: int, steps: int) -> float:
+    costly = max(0, steps - _NARROW_FREE_STEPS) if width < max(WIDTHS) else 0
+    return _START + steps * _STEP[width] + costly * _NARROW_STEP_MORE
 
 
 def library_time(extents: Sequence[Extent], steps: int, passed: int, processors: int) -> float:

@@ -22,6 +22,10 @@ struct Operand {
   void* base;
   int64_t batch_stride;
   int token_stride;
+
+  __device__ char* at(int batch, int token, int byte) const {
+    return static_cast<char*>(base) + batch * batch_stride + int64_t{token} * token_stride + byte;
+  }
 };
 
 // In the order of the same names in launch.py.

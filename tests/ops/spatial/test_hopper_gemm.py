@@ -95,6 +95,15 @@ def test_a_convolution_gives_its_kernels_the_arguments_that_they_declare(
     assert out.data_ptr().to_bytes(8, "little") in b"".join(launches[-1].parameters)
 
 
+def test_a_large_layer_is_left_to_cublas_unless_it_has_an_epilogue(unplugged):
+    op, launches = unplugged
+    x, weight = torch.zeros(1, 3072).half(), torch.zeros(3072, 3072).half()
+    op.linear(x, weight)
+    assert launches == []
+    op.linear(x, weight, activation="gelu")
+    assert len(launches) == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+import opbuild
 from opbuild.builders.cuda._hopper_gemm import GroupedGemmBuilder
 from opbuild.ops.gpu import HOPPER, Gpu
 from opbuild.ops.transformer.hopper import grouped, launch
@@ -139,6 +140,37 @@ def test_every_plan_gives_the_right_result(device, dtype, processors, case, monk
     while index < max(counts):
         check(gemms, CASES[case](Layers(device, dtype)))
         index += 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.usefixtures("slow_cublas")
+def test_overlapping_launches_give_what_separate_ones_do(device):
+    op, make = opbuild.load_op("diffusion_transformer"), Layers(device, torch.bfloat16)
+    x, vector = make.dense(1, 2200, 2048), make.dense(2048)
+
+    def chain(wait=lambda: None):
+        """Every kernel reads what the one before wrote, as its weight, bias and gate too."""
+        y = x
+        for _ in range(3):
+            (y,) = op.linears([op.Linear(y, y[0, :2048], y[0, 0], norm=vector[:128])])
+            wait()
+            (gate,) = op.modulations(y[0, :1], [y[0, -2048:]])
+            wait()
+            (y,) = op.linears([op.Linear(y, y[0, :2048], gate=gate[None], residual=y)])
+            wait()
+            (y,) = op.norms([op.Norm(y)])
+            wait()
+        return y
+
+    chain()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = chain()
+    for _ in range(10):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(out, chain(torch.cuda.synchronize))
 
 
 def test_every_plan_covers_each_tile_and_each_step_once():
