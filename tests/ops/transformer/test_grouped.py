@@ -26,7 +26,7 @@ class Layers:
         torch.manual_seed(0)
 
     def dense(self, *shape, scale=1.0):
-        return (scale * torch.randn(shape)).to(**self.options)
+        return scale * torch.randn(shape, **self.options)
 
     def blank(self, batch, length, width, **options):
         size = batch, length + 2, width + 2 * MARGIN
@@ -105,14 +105,15 @@ def run(gemms, layers):
         each(layers)
 
 
-def check(gemms, layers):
-    results = list(map(expected, layers))
+def check(gemms, layers, results):
     run(gemms, layers)
-    for index, (layer, wanted) in enumerate(zip(layers, results, strict=True)):
-        error = (layer.out.cpu() - wanted).abs() / (wanted.abs() + wanted.square().mean().sqrt())
-        wrong = ~(error < 3 * torch.finfo(layer.out.dtype).eps)
-        assert not wrong.any(), f"layer {index} is off at {wrong.nonzero()[[0, -1]].tolist()}"
-        assert (~layer.out._base.isnan()).sum() == wanted.numel()
+    counts = []
+    for layer, wanted in zip(layers, results, strict=True):
+        error = (layer.out - wanted).abs() / (wanted.abs() + wanted.square().mean().sqrt())
+        right = error < 3 * torch.finfo(layer.out.dtype).eps
+        counts += right.sum(), (~layer.out._base.isnan()).sum()
+    # Of each layer: the elements that are right, and those that were written.
+    assert torch.stack(counts).view(-1, 2).tolist() == [[each.numel()] * 2 for each in results]
 
 
 def pretend(monkeypatch, processors):
@@ -137,8 +138,9 @@ def test_every_plan_gives_the_right_result(device, dtype, processors, case, monk
         return plans[index % len(plans)]
 
     monkeypatch.setattr(launch, "plan", planner)
+    results = [expected(layer).to(device) for layer in CASES[case](Layers(device, dtype))]
     while index < max(counts):
-        check(gemms, CASES[case](Layers(device, dtype)))
+        check(gemms, CASES[case](Layers(device, dtype)), results)
         index += 1
 
 
