@@ -11,6 +11,7 @@ import logging
 import os
 import sys
 import tempfile
+from functools import partial
 
 import torch
 
@@ -42,7 +43,7 @@ def refuse_other_programs(event, arguments):
 
 @torch.no_grad()
 def measure(name, model, inputs):
-    """Return the seconds to the first result, and those of a warm call."""
+    """Return the seconds to the first result, of the next call, which captures, and of a replay."""
     logging.getLogger("opbuild").addHandler(warnings := Warnings())
     sys.addaudithook(refuse_other_programs)
     with tempfile.TemporaryDirectory() as caches:
@@ -51,7 +52,8 @@ def measure(name, model, inputs):
         first = stopwatch(lambda: run(name, opbuild.optimize(model), inputs))
         if warnings.said:
             raise SystemExit("\n".join(warnings.said))
-        return first, median_seconds(lambda: run(name, model, inputs), rounds=21)
+        call = partial(run, name, model, inputs)
+        return first, stopwatch(call), median_seconds(call, rounds=21)
 
 
 if __name__ == "__main__":
@@ -60,6 +62,9 @@ if __name__ == "__main__":
     parser.add_argument("--tiny", action="store_true", help="a small model, to try the script")
     arguments = parser.parse_args()
     name, tiny = arguments.model, arguments.tiny
-    first, warm = measure(name, build(name, tiny=tiny), example_inputs(name, tiny=tiny))
+    first, second, warm = measure(name, build(name, tiny=tiny), example_inputs(name, tiny=tiny))
     jobs = os.environ.get("MAX_JOBS", len(os.sched_getaffinity(0)))
-    print(f"{TITLES[name]}, {jobs} jobs: first result in {first:.2f} s, then {1e3 * warm:.2f} ms")
+    print(
+        f"{TITLES[name]}, {jobs} jobs: the first result in {first:.2f} s, the second in "
+        f"{second:.2f} s more, then {1e3 * warm:.2f} ms each"
+    )

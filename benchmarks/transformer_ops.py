@@ -1,6 +1,6 @@
 """The transformer op's memory-bound kernels beside a plain copy and PyTorch, at models' sizes.
 
-    python benchmarks/transformer_ops.py [--device cuda] [--compile]
+    python benchmarks/transformer_ops.py [--device cuda]
 
 GPU times are of CUDA-graph replays, which go through more inputs than the L2 cache holds.
 """
@@ -18,6 +18,7 @@ else:
     from timing import device_us, take_turns
 
 BYTES_IN_TURN = 200e6
+SIDES = "opbuild", "the reference", "a copy of x"
 
 
 def cases(op, device, dtype):
@@ -59,34 +60,28 @@ def in_turn(call, layers):
 
 
 @torch.no_grad()
-def prepare(device, with_compile):
-    """Return each case's title, its bytes and its calls, warmed up and checked."""
+def prepare(device):
+    """Yield each case's title, its bytes and its calls, warmed up and checked."""
     op = opbuild.load_op("diffusion_transformer", device=device)
     portable = opbuild.load_op("diffusion_transformer", portable=True)
-    rows = []
     for title, method, moved, make in cases(op, device, torch.bfloat16):
         layers = [make()]
         layers += [make() for _ in range(int(BYTES_IN_TURN / layers[0].x.nbytes))]
-        calls = {"opbuild": getattr(op, method), "reference": getattr(portable, method)}
-        if with_compile:
-            calls["torch.compile"] = torch.compile(calls["reference"], dynamic=False)
-        for call in calls.values():
-            torch.testing.assert_close(
-                call(layers[:1]), calls["reference"](layers[:1]), rtol=2e-2, atol=1e-2
-            )
-        calls["copy of x"] = lambda some: some[0].x.clone()
-        timed = {name: in_turn(call, layers) for name, call in calls.items()}
-        rows.append((title, moved * layers[0].x.nbytes, timed))
-    return rows
+        calls = [getattr(op, method), getattr(portable, method)]
+        ours, reference = (call(layers[:1]) for call in calls)
+        torch.testing.assert_close(ours, reference, rtol=2e-2, atol=1e-2)
+        calls.append(lambda some: some[0].x.clone())
+        timed = [in_turn(call, layers) for call in calls]
+        yield title, moved * layers[0].x.nbytes, timed
 
 
 @torch.no_grad()
 def report(rows, device):
-    print(f"{'µs':30}{'our GB/s':>10}" + "".join(f"{name:>15}" for name in rows[0][2]))
+    print(f"{'µs':30}{'our GB/s':>10}" + "".join(f"{name:>15}" for name in SIDES))
     for title, size, calls in rows:
         times = [
             device_us(call) if device == "cuda" else 1e6 * min(take_turns([call])[0])
-            for call in calls.values()
+            for call in calls
         ]
         cells = "".join(f"{each:15.1f}" for each in times)
         print(f"{title:30}{size / times[0] / 1e3:10.0f}{cells}", flush=True)
@@ -95,6 +90,5 @@ def report(rows, device):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
     arguments = parser.parse_args()
-    report(prepare(arguments.device, arguments.compile), arguments.device)
+    report(prepare(arguments.device), arguments.device)

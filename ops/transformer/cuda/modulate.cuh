@@ -25,29 +25,31 @@ struct Norm {
 
 // y * gain + offset is the norm's own weight and bias, and then the modulation.
 struct Affine {
-  float gain[V], offset[V];
+  using Values = float[kHeld][V];
+  Values gain, offset;
 
-  __device__ void read(const Norm& p, const Row& row, int column) {
-    float factor[V] = {}, term[V] = {};
-    if (p.scale) p.scale.read(row, column, factor);
-    if (p.shift) p.shift.read(row, column, term);
+  __device__ void read(const Norm& p, const Row& row) {
+    const auto each = [&](const Operand& operand, auto use) {
+      if (!operand) return;
+      int columns[kHeld];
 #pragma unroll
-    for (int j = 0; j < V; ++j) gain[j] = 1.f + factor[j], offset[j] = term[j];
-    if (p.bias) {
-      p.bias.read(row, column, term);
+      for (int i = 0; i < kHeld; ++i) columns[i] = min(column_of(i), row.end - V);
+      Values values;
+      operand.read(row, columns, values);
 #pragma unroll
-      for (int j = 0; j < V; ++j) offset[j] += term[j] * gain[j];
-    }
-    if (p.weight) {
-      p.weight.read(row, column, factor);
+      for (int i = 0; i < kHeld * V; ++i) use(gain[i / V][i % V], offset[i / V][i % V], values[i / V][i % V]);
+    };
 #pragma unroll
-      for (int j = 0; j < V; ++j) gain[j] *= factor[j];
-    }
+    for (int i = 0; i < kHeld * V; ++i) gain[i / V][i % V] = 1.f, offset[i / V][i % V] = 0.f;
+    each(p.scale, [](float& gain, float&, float scale) { gain += scale; });
+    each(p.shift, [](float&, float& offset, float shift) { offset = shift; });
+    each(p.bias, [](float& gain, float& offset, float bias) { offset += bias * gain; });
+    each(p.weight, [](float& gain, float&, float weight) { gain *= weight; });
   }
 };
 
 __global__ void __launch_bounds__(kMaxNormThreads) modulate_kernel(const __grid_constant__ Group<Norm> group) {
-  extern __shared__ Wide slots[];  // [thread, stage, pack]. An odd count for each thread avoids bank conflicts.
+  extern __shared__ Wide slots[];  // [warp, stage, pack, lane]
   __shared__ RowSum::Shared across_warps[3];
   const RowSum sum_values(across_warps[0]), sum_squares(across_warps[1]), sum_drift(across_warps[2]);
   Row row = group.row();
@@ -59,7 +61,8 @@ __global__ void __launch_bounds__(kMaxNormThreads) modulate_kernel(const __grid_
   const float share = 1.f / group.width;
   const char* from = p.x.at<char>(row) + column_of(0) * sizeof(Element);
   char* to = p.out.at<char>(row) + column_of(0) * sizeof(Element);
-  const auto slot = [&](int stage, int pack) { return slots + (threadIdx.x * kStages + stage) * kHeld + pack; };
+  Wide* const mine = slots + threadIdx.x / 32 * kStages * kHeld * 32 + threadIdx.x % 32;
+  const auto slot = [&](int stage, int pack) { return mine + (stage * kHeld + pack) * 32; };
   const auto fetch = [&](int token, int stage) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -72,13 +75,10 @@ __global__ void __launch_bounds__(kMaxNormThreads) modulate_kernel(const __grid_
 
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) fetch(stage, stage);
-  Affine affine[kHeld];
+  Affine affine;
 #pragma unroll 1
   for (int token = 0, stage = 0; token < tokens; ++token, ++row.token, to += p.out.token_stride) {
-    if (token == 0 || by_token) {
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) affine[i].read(p, row, min(column_of(i), row.end - V));
-    }
+    if (token == 0 || by_token) affine.read(p, row);
     cp_async_wait<kStages - 1>();
     float values[kHeld][V], totals[kHeld] = {};
 #pragma unroll
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kMaxNormThreads) modulate_kernel(const __grid_
     for (int i = 0; i < kHeld; ++i) {
 #pragma unroll
       for (int j = 0; j < V; ++j) {
-        values[i][j] = (values[i][j] - drift) * scale * affine[i].gain[j] + affine[i].offset[j];
+        values[i][j] = (values[i][j] - drift) * scale * affine.gain[i][j] + affine.offset[i][j];
       }
       if (i < held) Wide::round(values[i]).store(reinterpret_cast<Element*>(to + i * kPackStep));
     }

@@ -37,19 +37,23 @@ struct Operand {
     return reinterpret_cast<T*>(data + row.batch * batch_stride + row.token * token_stride);
   }
 
-  // For the operands that may be fp32 in any build.
+  // For the operands that may be fp32 in any build. The loads of all N packs start together.
+  template <int N>
+  __device__ void read(const Row& row, const int (&columns)[N], float (&values)[N][V]) const {
+    V == 4 || is_float ? read_as<float>(row, columns, values) : read_as<Element>(row, columns, values);
+  }
   __device__ void read(const Row& row, int column, float (&values)[V]) const {
-    if (V == 4 || is_float) {
+    read<1>(row, {column}, reinterpret_cast<float (&)[1][V]>(values));
+  }
+
+  template <class T, int N>
+  __device__ void read_as(const Row& row, const int (&columns)[N], float (&values)[N][V]) const {
+    constexpr int kPart = 16 / sizeof(T);
 #pragma unroll
-      for (int part = 0; part < V; part += 4) {
-        const auto four = Pack<float, 4>::load(at<float>(row) + column + part);
+    for (int i = 0; i < N * V; i += kPart) {
+      const auto part = Pack<T, kPart>::load(at<T>(row) + columns[i / V] + i % V);
 #pragma unroll
-        for (int j = 0; j < 4; ++j) values[part + j] = four[j];
-      }
-    } else {
-      const Wide pack = Wide::load(at(row) + column);
-#pragma unroll
-      for (int j = 0; j < V; ++j) values[j] = pack[j];
+      for (int j = 0; j < kPart; ++j) values[i / V][i % V + j] = part[j];
     }
   }
 };
