@@ -99,7 +99,7 @@ class RowKernels:
         structs, spans, blocks = list[Any](), list[Any](), 0
         for (operands, rest), (batch, length) in zip(layers, sequences, strict=True):
             runs = -(-length // run)
-            structs.append((*map(_operand, operands), *rest, *(length, run) * is_norm))
+            structs.append((*map(_operand, operands), *rest, *(length,) * is_norm))
             spans.append((blocks, batch * runs, divisor(runs)))
             blocks += -(-batch * runs // rows)
         shared = 16 * _STAGES * _HELD * lanes * is_norm

@@ -1,6 +1,6 @@
 // LayerNorm with a scale and a shift.
 //
-// Tiling: a block takes a run of one sequence's tokens, a row at a time, so a thread works out its columns'
+// Tiling: a block takes every n-th token of a sequence, a row at a time, so a thread works out its columns'
 // gain and offset once. Its packs of the next rows are meanwhile on their way to slots of its own in
 // shared memory. The variance is taken around the mean.
 #pragma once
@@ -20,7 +20,7 @@ constexpr int kPackStep = 32 * sizeof(Wide);
 struct Norm {
   Operand x, out, weight, bias, scale, shift;
   float eps;
-  int length, run;  // Tokens in a sequence, and in a block. The group's rows are runs.
+  int length;  // A sequence's tokens. The group's span counts its blocks in their place.
 };
 
 // y * gain + offset is the norm's own weight and bias, and then the modulation.
@@ -54,8 +54,8 @@ __global__ void __launch_bounds__(kMaxNormThreads) modulate_kernel(const __grid_
   const RowSum sum_values(across_warps[0]), sum_squares(across_warps[1]), sum_drift(across_warps[2]);
   Row row = group.row();
   const Norm& p = group.layers[row.layer];
-  row.token *= p.run;
-  const int tokens = min(p.run, p.length - row.token);
+  const Divisor step = group.spans[row.layer].length;
+  const int tokens = step.quotient(p.length - row.token + step - 1);
   const bool by_token = p.scale.token_stride | p.shift.token_stride;
   const int held = (row.end - column_of(0) + 32 * V - 1) / (32 * V);  // This thread's packs inside the row.
   const float share = 1.f / group.width;
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kMaxNormThreads) modulate_kernel(const __grid_
       if (token < tokens && i < held) cp_async(slot(stage, i), from + i * kPackStep);
     }
     cp_async_commit();
-    from += p.x.token_stride;
+    from += step * p.x.token_stride;
   };
   await_inputs();
 
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kMaxNormThreads) modulate_kernel(const __grid_
   for (int stage = 0; stage < kStages; ++stage) fetch(stage, stage);
   Affine affine;
 #pragma unroll 1
-  for (int token = 0, stage = 0; token < tokens; ++token, ++row.token, to += p.out.token_stride) {
+  for (int token = 0, stage = 0; token < tokens; ++token, row.token += step, to += step * p.out.token_stride) {
     if (token == 0 || by_token) affine.read(p, row);
     cp_async_wait<kStages - 1>();
     float values[kHeld][V], totals[kHeld] = {};
