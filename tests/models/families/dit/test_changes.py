@@ -24,9 +24,9 @@ from tests.models.families.test_results import error, noise
 pytestmark = pytest.mark.usefixtures("inference")
 
 
-def twins(name, device="cpu"):
+def twins(name, device="cpu", head=16):
     make, call = SAMPLES[name]
-    stock, ours = (make().to(device) for _ in range(2))
+    stock, ours = (make(head).to(device) for _ in range(2))
     return stock, ours, call, fuse(ours)
 
 
@@ -186,7 +186,7 @@ def test_a_release_that_changes_the_result_takes_effect(device, name, release):
 def test_unchecked_blocks_pass_their_trial_in_bf16(device, name, monkeypatch, stock_calls):
     monkeypatch.setattr(library_code, "_codes", {})
     monkeypatch.setattr(library_code, "_CHECKED", ())
-    stock, ours, call, fusion = twins(name, device)
+    stock, ours, call, fusion = twins(name, device, head=128)
     expected = call(stock.bfloat16())
     assert error(call(ours.bfloat16()), expected) < 3e-2
     assert fusion.left == {}
@@ -236,9 +236,9 @@ def test_compiling_the_repeated_blocks_traces_each_kind_once():
 @pytest.mark.parametrize("family", ["flux", "sd3", "wan"])
 def test_only_calls_with_small_hidden_states_are_graphed(graph_device, family, monkeypatch):
     make, call = SAMPLES[family]
-    ours = opbuild.optimize(make(head=64).to(graph_device))
-    # Two samples of 16 tokens, each 128 wide.
-    for limit, graphs in [(2 * 16 * 128 - 1, 0), (2 * 16 * 128, 1)]:
+    ours = opbuild.optimize(make().to(graph_device))
+    # Two samples of 16 tokens, each 32 wide.
+    for limit, graphs in [(2 * 16 * 32 - 1, 0), (2 * 16 * 32, 1)]:
         monkeypatch.setattr(step, "_MAX_GRAPHED", limit)
         for _ in range(2):
             call(ours)
@@ -250,7 +250,7 @@ def test_only_calls_with_small_hidden_states_are_graphed(graph_device, family, m
 @pytest.mark.parametrize("family", ["flux", "sd3", "wan"])
 def test_a_call_never_waits_for_the_device(family):
     make, call = SAMPLES[family]
-    model = opbuild.optimize(make(head=64).to("cuda", torch.bfloat16))
+    model = opbuild.optimize(make(head=128).to("cuda", torch.bfloat16))
     given = {}
     with model.register_forward_pre_hook(
         lambda _, a, kwargs: given.update(kwargs), with_kwargs=True
