@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ _BUNDLED_HEAD_SIZES = (40, 64, 72, 80, 128, 160, 512)
 
 
 class HopperAttentionBuilder(NVRTCOpBuilder):
-    """A part of `AttentionBuilder`: one variant for each tiling and dtype."""
+    """A part of `AttentionBuilder`: one variant for each tiling, dtype and set of features."""
 
     NAME = "hopper_attention"
 
@@ -28,9 +29,11 @@ class HopperAttentionBuilder(NVRTCOpBuilder):
 
     def variants(self) -> Iterable[Mapping[str, int | str]]:
         from opbuild.ops.attention.hopper.rules import family
+        from opbuild.ops.attention.hopper.tiling import DEALT, KEY_MASK, PLAIN
 
         tilings = dict.fromkeys(t for size in _BUNDLED_HEAD_SIZES for t in family(size))
-        return [tiling.variant(bf16) for tiling in tilings for bf16 in (False, True)]
+        cases = product(tilings, (False, True), (PLAIN, DEALT, KEY_MASK))
+        return [tiling.variant(bf16, features) for tiling, bf16, features in cases]
 
     def bind(self) -> HopperKernels:
         from opbuild.ops.attention.hopper import HopperKernels

@@ -32,7 +32,7 @@ DEVICE void load(const Params& p, int role) {
     if (role == 0) {
       init_pairs<kQueryStages>(kQueryPairs, kWarps);
     } else if (role == 1 || (role == 2 && !kJoint)) {
-      init_pairs<kStages>(pairs, kWarps);
+      init_pairs<kStages>(pairs, twins() ? 2 * kWarps : kWarps);
     } else if (role == 3) {
       init_pairs<kDealerPair - kInboxPairs>(kInboxPairs, 1);
       init_pairs<kDealt>(kDealerPair, kJoint ? 2 : 3);
@@ -41,7 +41,7 @@ DEVICE void load(const Params& p, int role) {
   }
   __syncwarp();
   // Without a dealer, a loader uses no barrier but those that it has set up itself.
-  kPaired ? cluster_sync() : kDealt ? bar_sync(0, kThreads) : bar_arrive(0, kThreads);
+  cluster_size() == 2 ? cluster_sync() : kDealt ? bar_sync(0, kThreads) : bar_arrive(0, kThreads);
   if constexpr (kGroups > 1) setmaxnreg_dec<kLoaderRegisters>();
   if (role == 0) {
     if (elect_one()) load_queries(p);
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
   if (warp < 4) {
     load(p, warp);
   } else {
-    kPaired ? cluster_sync() : bar_sync(0, kThreads);
+    cluster_size() == 2 ? cluster_sync() : bar_sync(0, kThreads);
     if constexpr (kGroups > 1) setmaxnreg_inc<kConsumerRegisters>();
     Consumer(p, warp - 4).run();
   }

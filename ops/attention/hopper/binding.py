@@ -36,7 +36,7 @@ def bind(module: Any, p: Problem, launch: Launch) -> Callable[..., None]:
         table = _key_tables(module, p, tiling)
 
     # Scratch is a call's own, which keeps it apart from other streams and from other graphs.
-    slots = launch.workers * tiling.cluster * 4 * tiling.groups * launch.splits_keys
+    slots = launch.workers * launch.cluster * 4 * tiling.groups * launch.splits_keys
     flags_at = slots * module.constants["kPartialBytes"]
     table_at = flags_at + 8 * slots + 16 * launch.draws
     scratch_size = ceil_div(table_at + table.size, p.dtype.itemsize)
@@ -52,10 +52,10 @@ def bind(module: Any, p: Problem, launch: Launch) -> Callable[..., None]:
     pointers = dict.fromkeys(("partials", "flags"), LATE if scratch_size or not plain else None)
     pointers |= dict.fromkeys(("table", "lse", "sinks", "seed"), None if plain else LATE)
     start = module.attention_kernel.configure(
-        launch.workers * tiling.cluster,
+        (launch.cluster, launch.workers),
         128 * (tiling.groups + 1),
         shared=module.constants["kSharedBytes"],
-        cluster=tiling.cluster,
+        cluster=launch.cluster,
         dependent=True,
     ).bind(p.device, maps | _numbers(p, launch, table) | pointers)
 
@@ -121,7 +121,7 @@ def _map(
 def _numbers(p: Problem, launch: Launch, table: _Table) -> dict[str, Any]:
     """The fields of `Params` in layout.cuh that are no addresses."""
     tiling, workers = launch.tiling, launch.workers
-    tiles, blocks = tile_count(p, tiling), ceil_div(p.kv_len, tiling.keys)
+    tiles, blocks = tile_count(p, launch.rows), ceil_div(p.kv_len, tiling.keys)
     share, longer_shares = divmod(launch.shared_tiles * blocks, workers)
     (left, right), shift = p.band, 0 if p.packed else p.shift
     q_len, kv_len = p.packed or (p.q_len, p.kv_len)
@@ -135,7 +135,7 @@ def _numbers(p: Problem, launch: Launch, table: _Table) -> dict[str, Any]:
         "left": left - shift,
         "right": right + shift,
         "key_blocks": divisor(blocks),
-        "tiles_per_head": divisor(ceil_div(p.q_len, tiling.rows)),
+        "tiles_per_head": divisor(ceil_div(p.q_len, launch.rows)),
         "heads": divisor(p.heads),
         "heads_per_key_head": divisor(p.heads // p.kv_heads),
         "tiles": tiles,
@@ -173,7 +173,7 @@ def _key_tables(module: Any, p: Problem, tiling: Tiling) -> _Table:
 
 
 def _tile_list(module: Any, p: Problem, totals: tuple[int, int], tiling: Tiling) -> _Table:
-    capacity = tile_count(p, tiling) // p.heads
+    capacity = tile_count(p, tiling.rows) // p.heads
     start = module.list_tiles.configure(1, module.constants["kTableThreads"], dependent=True).bind(
         p.device, LATE, LATE, LATE, capacity, p.batch, *totals
     )

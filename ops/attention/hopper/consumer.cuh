@@ -115,7 +115,7 @@ class Consumer {
     first_careful = uniform(softmax.may_attempt(unit(p)) ? first_masked : 0);
     if constexpr (First) {
       // Among widely spread scores the maximum leaps often at first, and a failed attempt is dear.
-      constexpr int kWaryKeys = WARY;
+      constexpr int kWaryKeys = 2048;
       const bool wary = softmax.widely_spread(s, unit(p)) && !at_edge() && !biased();
       first_plain = uniform(wary ? index() + kWaryKeys / kKeys : first_clear);
     }
@@ -261,7 +261,8 @@ class Consumer {
   }
 
   DEVICE void release(int pairs, Ring<kStages>& ring) {
-    mbarrier_arrive_warp(empty(pairs + ring.stage()));
+    const uint32_t freed = empty(pairs + ring.stage());
+    kMulticast ? mbarrier_arrive_in_each(freed, cluster_size()) : mbarrier_arrive_warp(freed);
     ring.advance();
   }
 

@@ -16,7 +16,7 @@ DEVICE Task& dealt_task() { return task_in(kQueryStages); }
 // Tickets run through the sequences, and within one through sections of heads whose keys and values
 // fit in L2 together. A section's tiles go from the last to the first, which puts long tasks first.
 DEVICE Task task_of(const Params& p, int ticket) {
-  constexpr int kSectionKeys = (SECTION << 20) / (4 * kWidth * kCluster);
+  constexpr int kSectionKeys = (12 << 20) / (4 * kWidth * (kPaired ? 2 : 1));
   const int heads = p.heads.value, tile = p.heads.quotient(ticket);
   Task task{};
 #if PACKED
@@ -30,8 +30,9 @@ DEVICE Task task_of(const Params& p, int ticket) {
 #endif
   const uint32_t tiles = (task.queries(p).length + kRows - 1) / kRows, keys = task.keys(p).length;
   const uint32_t keys_in_use = min(keys, uint32_t(p.left) + p.right + 4 * kRows) + 1;
-  const uint32_t key_heads = min(max(kSectionKeys / keys_in_use, 1u), uint32_t(heads));
-  const uint32_t section = min(key_heads * p.heads_per_key_head.value, uint32_t(heads));
+  const uint32_t key_heads = p.heads_per_key_head.quotient(heads);
+  const uint32_t section =
+      min(max(kSectionKeys / keys_in_use, 1u), key_heads) * p.heads_per_key_head.value;
   uint32_t rest = ticket - first_tile * heads;
   const uint32_t first_head = rest / (section * tiles) * section;
   const uint32_t section_heads = min(section, heads - first_head);
@@ -43,13 +44,12 @@ DEVICE Task task_of(const Params& p, int ticket) {
   return task;
 }
 
-DEVICE int draw(const Params& p, int tickets) {
-  uint64_t* const flag = p.flags;
-  while (ld_acquire(flag) != p.token) {
+DEVICE int draw(const Params& p, int tickets, bool first) {
+  while (first && ld_acquire(p.flags) != p.token) {
   }
   // Each task is followed by one draw.
-  const int drawn = atomicAdd(reinterpret_cast<int*>(flag + 1), 1);
-  if (drawn == tickets - 1) *flag = 0;
+  const int drawn = atomicAdd(reinterpret_cast<int*>(p.flags + 1), 1);
+  if (drawn == tickets - 1) *p.flags = 0;
   return p.workers + drawn;
 }
 
@@ -57,12 +57,12 @@ DEVICE void deal(const Params& p) {
   const int tickets = kPacked ? *p.table * p.heads.value : p.tiles;
   // Both blocks of a pair need the same tasks, so they take every so-manyth ticket.
   const bool counts = p.draws && tickets > p.workers && !kPaired;
-  if (counts && blockIdx.x == 0) {
+  if (counts && blockIdx.y == 0) {
     p.flags[1] = 0;
     st_release(p.flags, p.token);
   }
   Schedule schedule(p);
-  int ticket = blockIdx.x / kCluster;
+  int ticket = blockIdx.y;
 #pragma unroll 1
   for (uint32_t parity = 0;; parity ^= 1) {
     Task task{};
@@ -78,7 +78,7 @@ DEVICE void deal(const Params& p) {
     mbarrier_arrive(full(kDealerPair));
     if (task.flags & (kLastTask | kNoTask)) return;
     mbarrier_wait(empty(kDealerPair), parity);
-    ticket = counts ? draw(p, tickets) : ticket + p.workers;
+    ticket = counts ? draw(p, tickets, ticket < p.workers) : ticket + p.workers;
   }
 }
 

@@ -39,7 +39,7 @@ class HopperKernels:
 
     def kernel(self, problem: Problem, launch: Launch) -> Kernel:
         module = self._module(launch.tiling, problem.dtype, features(problem, launch))
-        suffix = "_split" * launch.splits_keys + "_drawn" * launch.draws
+        suffix = "_twins" * launch.twins + "_split" * launch.splits_keys + "_drawn" * launch.draws
         return Kernel(launch.tiling.name + suffix, bind(module, problem, launch))
 
     def _module(self, tiling: Tiling, dtype: torch.dtype, wanted: Features) -> Any:

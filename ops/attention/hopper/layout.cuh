@@ -8,15 +8,6 @@
 #include "../dropout.h"
 
 #define DEVICE OPBUILD_DEVICE
-#ifndef WARY
-#define WARY 2048
-#endif
-#ifndef SECTION
-#define SECTION 12
-#endif
-#ifndef LEAD
-#define LEAD 2
-#endif
 
 namespace hopper {
 
@@ -41,6 +32,7 @@ constexpr int kPanel = PANEL;
 constexpr bool kPaired = PAIRED;
 constexpr bool kOverlap = OVERLAP;
 constexpr bool kJoint = JOINT;
+constexpr bool kMulticast = MULTICAST;
 constexpr bool kDealt = DEALT;
 constexpr bool kKeyMask = KEY_MASK;
 constexpr bool kPacked = PACKED;
@@ -52,7 +44,6 @@ constexpr float kLog2e = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 constexpr int kRows = 64 * kGroups;
 constexpr int kWarps = 4 * kGroups;  // That compute; one more warpgroup loads.
 constexpr int kThreads = 128 * (kGroups + 1);
-constexpr int kCluster = kPaired ? 2 : 1;
 constexpr int kWidthSteps = (kWidth + 15) / 16;
 constexpr int kKeySteps = kKeys / 16;
 
@@ -70,6 +61,7 @@ constexpr int kBiasBytes = 4 * kKeys;
 static_assert(kWidth % 8 == 0 && kWidth <= 256 && kKeys % 16 == 0 && kKeys <= 256);
 static_assert(kPanel == 16 || kPanel == 32 || kPanel == 64);
 static_assert(kHeldSteps <= kWidthSteps && (!kPaired || kWidth % kPanel == 0));
+static_assert(!kMulticast || (kJoint && !kPaired));
 static_assert(kDealt || !(kKeyMask || kPacked));
 
 // What a plain call reads comes first: each further line of the constant cache is another miss.
@@ -200,10 +192,15 @@ DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
-// Which half of the head this block holds, and which worker it is part of. Workers count down, so
-// that one only ever waits for blocks that the GPU started before it.
-DEVICE int half_of_head() { return kPaired ? blockIdx.x % 2 : 0; }
-DEVICE int worker(const Params& p) { return p.workers - 1 - int(blockIdx.x / kCluster); }
+// A worker is a cluster of one or two blocks. Two either hold half of the head each, or are twins:
+// they hold adjacent queries, and each loads half of the keys and values for both.
+DEVICE bool twins() { return kMulticast && gridDim.x == 2; }
+DEVICE int cluster_size() { return kPaired || twins() ? 2 : 1; }
+DEVICE int cluster_rank() { return kPaired || kMulticast ? blockIdx.x : 0; }
+DEVICE int half_of_head() { return kPaired ? cluster_rank() : 0; }
+
+// Workers count down, so that one only ever waits for blocks that the GPU started before it.
+DEVICE int worker(const Params& p) { return p.workers - 1 - int(blockIdx.y); }
 DEVICE int lane() { return threadIdx.x % 32; }
 
 }  // namespace hopper

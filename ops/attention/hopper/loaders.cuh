@@ -36,17 +36,34 @@ DEVICE void load_queries(const Params& p) {
   }
 }
 
+DEVICE void load_block(const Params& p, const CUtensorMap& map, int buffers, int stage,
+                       uint32_t barrier, Place from) {
+  const uint32_t to = shared(buffers + stage * kKeyBytes);
+  constexpr int kToValues = kValuesAt - kKeysAt;
+  if (twins()) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      tma_load_multicast(to + cluster_rank() * kToValues + panel * kKeyPanelBytes,
+                         (&p.k)[cluster_rank()], barrier, 0b11, panel * kPanel, from.row, from.head,
+                         from.batch);
+    }
+  } else {
+    load_tile(to, kKeyPanelBytes, map, barrier, from);
+    if constexpr (kJoint) load_tile(to + kToValues, kKeyPanelBytes, p.v, barrier, from);
+  }
+}
+
 // One thread for the keys and one for the values; or, when they share barriers, one for both.
 DEVICE void load_blocks(const Params& p, const CUtensorMap& map, int buffers, int pairs) {
   // A task is asked for as late as still hides the wait for its queries: an early draw is a blind
   // one.
-  constexpr int kLead = LEAD;
+  constexpr int kLead = 2;
   const bool with_biases = kKeyMask && buffers == kKeysAt;
   Tasks tasks(p);
   Ring<kStages> ring;
   for (int previous = 0; !(previous & kLastTask);) {
     const Task task = tasks.next();
-    if (!is_task(task.flags)) return;
+    if (!is_task(task.flags)) break;
     const int head = p.heads_per_key_head.quotient(task.head);
     const Place first = place(0, head, task.batch, task.keys(p), p.key_count);
     const int begin = previous & kKeepsKeys ? task.end : task.begin;
@@ -59,15 +76,10 @@ DEVICE void load_blocks(const Params& p, const CUtensorMap& map, int buffers, in
       const int row = first.row + (kKeyMask ? note.index() : block) * kKeys;
       mbarrier_wait(empty(pairs + ring.stage()), ring.parity() ^ 1);
       const uint32_t arrived = full(pairs + ring.stage());
-      const auto load = [&](const CUtensorMap& from, int to) {
-        load_tile(shared(to + ring.stage() * kKeyBytes), kKeyPanelBytes, from, arrived,
-                  {row, first.head, first.batch});
-      };
       const int slot = ring.stage() + kStages * ring.parity();
       if (with_biases) note_in(ring.stage()) = note.in_slot(slot).bits;
       mbarrier_expect_tx(arrived, (kJoint ? 2 : 1) * kKeyBytes + with_biases * kBiasBytes);
-      load(map, buffers);
-      if constexpr (kJoint) load(p.v, kValuesAt);
+      load_block(p, map, buffers, ring.stage(), arrived, {row, first.head, first.batch});
       if (with_biases) {
         bulk_load(shared(kBiasesAt + slot * kBiasBytes), table.bias(note.index()), kBiasBytes,
                   arrived);
@@ -76,6 +88,11 @@ DEVICE void load_blocks(const Params& p, const CUtensorMap& map, int buffers, in
       if (task.end - block == kLead + 1) tasks.ask_for_next();
     }
     previous = task.flags;
+  }
+  // A twin must not find this block gone when it frees a stage.
+#pragma unroll 1
+  for (int left = twins() ? kStages : 0; left; --left, ring.advance()) {
+    mbarrier_wait(empty(pairs + ring.stage()), ring.parity() ^ 1);
   }
 }
 

@@ -13,7 +13,7 @@ namespace hopper {
 constexpr int kPartialVectors = 32 * (kWidth / 8 + 1);  // Of one warp.
 
 DEVICE int partial_slot(int worker, int warp) {
-  return (worker * kCluster + half_of_head()) * kWarps + warp;
+  return (worker * cluster_size() + cluster_rank()) * kWarps + warp;
 }
 
 DEVICE void leave_partial(const Params& p, int warp, const Softmax& softmax, const Output& o) {

@@ -43,7 +43,7 @@ def family(head_dim: int) -> tuple[Tiling, ...]:
         )
     if width > 80:
         return (
-            Tiling(width, 64, 3, 4, held_steps=4, joint=True),
+            Tiling(width, 64, 3, 4, held_steps=4, joint=True, multicast=True),
             Tiling(width, 128, 2, held_steps=steps),
         )
     if width > 64:
@@ -53,7 +53,7 @@ def family(head_dim: int) -> tuple[Tiling, ...]:
         )
     if width > 40:
         return (
-            Tiling(width, 64, 4, 4, joint=True),
+            Tiling(width, 64, 4, 4, joint=True, multicast=True),
             Tiling(width, 80, 3, 4, query_stages=3, held_steps=steps, joint=True),
             Tiling(width, 128, 2, 4, held_steps=steps, overlap=True, joint=True),
             Tiling(width, 80, 1, 4, overlap=True),
@@ -82,36 +82,42 @@ def is_banded(problem: Problem) -> bool:
     return problem.band != (UNBOUNDED, UNBOUNDED)
 
 
-def tile_count(p: Problem, tiling: Tiling) -> int:
+def tile_count(p: Problem, rows: int) -> int:
     """Of packed sequences, the most that there can be."""
     if p.packed:
-        return p.heads * (p.packed[0] + p.batch * (tiling.rows - 1)) // tiling.rows
-    return p.batch * p.heads * ceil_div(p.q_len, tiling.rows)
+        return p.heads * ((p.packed[0] + p.batch * (rows - 1)) // rows)
+    return p.batch * p.heads * ceil_div(p.q_len, rows)
 
 
-def options(problem: Problem, multiprocessors: int) -> Iterator[tuple[float, Launch]]:
+def options(p: Problem, multiprocessors: int) -> Iterator[tuple[float, Launch]]:
     """Every launch worth considering, each after its estimated time."""
-    for tiling in family(problem.head_dim):
+    for tiling in family(p.head_dim):
         workers = multiprocessors // tiling.cluster
-        if problem.packed:
-            yield _packed(problem, problem.packed, tiling, workers)
-            continue
-        tiles, blocks = tile_count(problem, tiling), ceil_div(problem.kv_len, tiling.keys)
-        if is_banded(problem) and blocks > 1:
-            yield from _banded(problem, tiling, tiles, workers)
-            if tiles >= workers:
-                continue
-        elif any(problem.mask_strides[:2]) and tiles > 2 * workers and blocks >= 4:
+        tiles, blocks = tile_count(p, tiling.rows), ceil_div(p.kv_len, tiling.keys)
+        if p.packed:
+            yield _packed(p, p.packed, tiling, workers)
+        elif is_banded(p) and blocks > 1:
+            yield from _banded(p, tiling, tiles, workers)
+            if tiles < workers:
+                yield from _splits(tiling, tiles, blocks, workers)
+        elif any(p.mask_strides[:2]) and tiles > 2 * workers and blocks >= 4:
             # Only the GPU knows how much of each row is padding.
             yield _drawn(tiling, tiles, blocks, blocks, workers)
-            continue
         else:
-            waves = ceil_div(tiles, workers)
-            # With a single block, a worker takes adjacent tiles, which can share their keys.
-            whole = Launch(tiling, min(workers, tiles), tiles if blocks == 1 else 0)
-            yield _time(tiling, waves, waves * blocks), whole
-        if blocks >= 4:
-            yield from _splits(tiling, tiles, blocks, workers)
+            yield from _even(tiling, tiles, blocks, workers)
+            if tiling.multicast and blocks >= 4:
+                # Half the reads of L2 save power, which is what limits a long call.
+                tiles = tile_count(p, 2 * tiling.rows)
+                for time, launch in _even(tiling, tiles, blocks, workers // 2):
+                    yield 0.98 * time + 0.5, replace(launch, twins=True)
+
+
+def _even(tiling: Tiling, tiles: int, blocks: int, workers: int) -> Iterator[tuple[float, Launch]]:
+    waves = ceil_div(tiles, workers)
+    # With a single block, a worker takes adjacent tiles, which can share their keys.
+    whole = Launch(tiling, min(workers, tiles), tiles if blocks == 1 else 0)
+    yield _time(tiling, waves, waves * blocks), whole
+    yield from _splits(tiling, tiles, blocks, workers)
 
 
 def _blocks_in_band(p: Problem, tiling: Tiling) -> tuple[float, int]:
@@ -155,12 +161,14 @@ def _packed(
     )
     mean, most = _blocks_in_band(replace(p, q_len=q_len, kv_len=kv_len), tiling)
     tiles = p.heads * max(totals[0] / tiling.rows + p.batch / 2, p.batch)
-    return _drawn(tiling, tiles, mean, most, min(workers, tile_count(p, tiling)))
+    return _drawn(tiling, tiles, mean, most, min(workers, tile_count(p, tiling.rows)))
 
 
 def _splits(
     tiling: Tiling, tiles: int, blocks: int, workers: int
 ) -> Iterator[tuple[float, Launch]]:
+    if blocks < 4:
+        return
     counts = [workers]
     if tiles < workers:
         # An equal number of workers for each tile; or all that can have two blocks.

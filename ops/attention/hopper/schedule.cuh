@@ -1,8 +1,8 @@
 // Which tasks a worker (a block, or a pair of blocks) does, where that is fixed in advance.
 //
-// A tile is kRows queries of one head. The first `shared_tiles` tiles are laid end to end, key
-// block by key block, and cut into equal shares, so a tile's keys may be split among neighbours.
-// The other tiles are dealt out whole, `run` at a time.
+// A tile is kRows queries of one head, or twice that for twins. The first `shared_tiles` tiles are
+// laid end to end, key block by key block, and cut into equal shares, so a tile's keys may be split
+// among neighbours. The other tiles are dealt out whole, `run` at a time.
 #pragma once
 
 #include "key_mask.cuh"
@@ -65,7 +65,7 @@ class Schedule {
     task.head = head - task.batch * p.heads.value;
     // Causal tiles alternate between the longest and the shortest left, so runs of two are level.
     if (p.banded) index = index % 2 ? index / 2 : tiles_per_head - 1 - index / 2;
-    task.row = index * kRows;
+    task.row = (twins() ? 2 * index + cluster_rank() : index) * kRows;
     narrow(p, task);
     return task;
   }

@@ -22,6 +22,7 @@ class Features:
 
 
 PLAIN = Features()
+DEALT = Features(dealt=True)
 KEY_MASK = Features(dealt=True, key_mask=True)
 
 
@@ -49,6 +50,8 @@ class Tiling:
     """A warpgroup's softmax overlaps its own GEMM with the values, at a cost in registers."""
     joint: bool = False
     """A block's keys and values share barriers: fewer instructions, but it takes a third stage."""
+    multicast: bool = False
+    """It can be launched as twins. This needs `joint`."""
 
     @property
     def rows(self) -> int:
@@ -78,3 +81,14 @@ class Launch:
     splits_keys: bool = False
     draws: bool = False
     """Workers take the next tile as they come free. No tile is shared."""
+    twins: bool = False
+    """A worker is two blocks with adjacent queries, which load each key once between them."""
+
+    @property
+    def rows(self) -> int:
+        """The queries in a worker's tile."""
+        return self.tiling.rows * (2 if self.twins else 1)
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.twins else self.tiling.cluster

@@ -85,6 +85,16 @@ OPBUILD_DEVICE void mbarrier_arrive_remote(uint32_t barrier) {
       : "memory");
 }
 
+// One arrival for the whole warp, in each of the cluster's first `blocks` blocks.
+OPBUILD_DEVICE void mbarrier_arrive_in_each(uint32_t barrier, int blocks) {
+  asm volatile(
+      "{ .reg .pred p; .reg .u32 remote; setp.lt.u32 p, %1, %2;\n"
+      "mapa.shared::cluster.u32 remote, %0, %1; @p mbarrier.arrive.shared::cluster.b64 _, "
+      "[remote]; }" ::"r"(barrier),
+      "r"(threadIdx.x % 32), "r"(blocks)
+      : "memory");
+}
+
 // Arrives, and keeps the phase open until `bytes` more have been copied in.
 OPBUILD_DEVICE void mbarrier_expect_tx(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)

@@ -23,14 +23,15 @@ FREE_OPTIONS = ("causal", "lower_right", "sinks", "lse", "groups")
 class Forced:
     """The kernels with one tiling, whatever the rules say, and so with few builds."""
 
-    def __init__(self, hopper, index=0, workers=7, division="drawn"):
-        self.hopper, self.index, self.workers, self.division = hopper, index, workers, division
+    def __init__(self, hopper, division="drawn"):
+        self.hopper, self.division = hopper, division
 
     def plan(self, problem):
-        tiling = family(problem.head_dim)[self.index]
-        tiles = tile_count(problem, tiling)
-        workers, split = min(self.workers, tiles), self.division == "split"
-        launch = Launch(tiling, workers, tiles * split, split, self.division == "drawn")
+        tiling = family(problem.head_dim)[0]
+        twins = self.division == "twins"
+        tiles = tile_count(problem, tiling.rows * (1 + twins))
+        workers, split = min(7, tiles), self.division in ("split", "twins")
+        launch = Launch(tiling, workers, tiles * split, split, self.division == "drawn", twins)
         self.last = problem, self.hopper.kernel(problem, launch)
         return self.last[1]
 
@@ -70,6 +71,14 @@ def test_masks_and_windows_match_float64_however_the_work_is_divided(hopper, div
             3, 2, 600, kv_len, head_dim, mask="keys", return_lse=True, seed=seed, **band, **ON_GPU
         )
         check_forward(Forced(hopper, division=division), case)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("mask", [None, "keys"])
+def test_twins_match_float64(hopper, mask, head_dim):
+    for q_len, kv_len in [(100, 50), (600, 333), (1300, 1100)]:
+        case = make_case(3, 2, q_len, kv_len, head_dim, mask=mask, return_lse=True, **ON_GPU)
+        check_forward(Forced(hopper, division="twins"), case)
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256, 512])

@@ -9,7 +9,14 @@ import torch
 from opbuild.builders.cuda._hopper_attention import HopperAttentionBuilder
 from opbuild.ops.attention.checks import describe
 from opbuild.ops.attention.hopper import HopperKernels
-from opbuild.ops.attention.hopper.rules import choose, family, features, options, tile_count
+from opbuild.ops.attention.hopper.rules import (
+    choose,
+    family,
+    features,
+    is_banded,
+    options,
+    tile_count,
+)
 from opbuild.ops.attention.hopper.tiling import PLAIN, ceil_div
 from opbuild.ops.attention.protocol import UNBOUNDED
 
@@ -30,8 +37,8 @@ def key_mask(batch_stride=0):
     return {"mask_dtype": torch.bool, "mask_strides": (batch_stride, 0, 0, 1)}
 
 
-def tiles_and_blocks(problem, tiling):
-    return tile_count(problem, tiling), ceil_div(problem.kv_len, tiling.keys)
+def tiles_and_blocks(problem, launch):
+    return tile_count(problem, launch.rows), ceil_div(problem.kv_len, launch.tiling.keys)
 
 
 def test_every_head_size_has_tilings_that_cover_it():
@@ -92,12 +99,14 @@ def test_every_launch_gives_each_worker_a_task_and_has_scratch_when_it_splits():
         ]))  # fmt: skip
         multiprocessors = draw.choice([16, 78, 114, H100])
         for _, launch in options(problem, multiprocessors):
-            tiles, blocks = tiles_and_blocks(problem, launch.tiling)
-            assert 1 <= launch.workers * launch.tiling.cluster <= multiprocessors
+            tiles, blocks = tiles_and_blocks(problem, launch)
+            assert 1 <= launch.workers * launch.cluster <= multiprocessors
             assert launch.workers <= (launch.shared_tiles * blocks or tiles)
             assert launch.shared_tiles <= tiles
             assert launch.splits_keys == (launch.shared_tiles > 0 and blocks > 1)
             assert not (launch.draws and launch.shared_tiles)
+            # Twins must visit the same blocks.
+            assert not (launch.twins and (launch.draws or is_banded(problem)))
             assert launch.draws or not problem.packed
 
 
@@ -127,7 +136,7 @@ def test_too_few_tiles_split_their_keys_to_fill_the_gpu():
 def test_a_prompts_keys_take_one_pass():
     for head_dim in (40, 64, 80):
         problem = problem_of(2, 8, 4096, 77, head_dim)
-        assert tiles_and_blocks(problem, choose(problem, H100).tiling)[1] == 1
+        assert tiles_and_blocks(problem, choose(problem, H100))[1] == 1
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -144,4 +153,8 @@ def test_build_jobs_and_bundles_cover_every_length(masked):
                 )
                 launch = choose(problem, H100)
                 assert launch.tiling.variant(False, features(problem, launch)) in built
-        assert masked or all(variant in HopperAttentionBuilder().variants() for variant in built)
+        bundled = HopperAttentionBuilder().variants()
+        assert all(variant in bundled for variant in built)
+        causal = problem_of(2, 32, 8192, 8192, head_dim, causal=True)
+        launch = choose(causal, H100)
+        assert launch.tiling.variant(True, features(causal, launch)) in bundled
