@@ -1,6 +1,9 @@
 """What only a GPU can show: overlapping launches, threads, streams and older architectures."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,3 +75,12 @@ def test_code_built_for_ampere_gives_the_same_results(device, monkeypatch):
     for case in CONVOLUTIONS.values():
         check_conv(op, draw, **case)()
     check_linear(op, draw, (77,), 64, 128, "geglu")()
+
+
+def test_a_unet_gets_its_kernels_with_no_toolkit_and_no_cache(device):
+    """The script starts no compiler but NVRTC, and fails if `optimize` warns that it fell back."""
+    root = Path(__file__).parents[3]
+    command = [sys.executable, "-m", "benchmarks.first_result"]
+    run = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "the first result in" in run.stdout
