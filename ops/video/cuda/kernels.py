@@ -70,7 +70,8 @@ class CudaKernels(StagedKernels):
         batch, channels, out_frames, out_height, out_width = out_shape
         height, width = (out_shape if corners else shape)[3:]
         lane_bits = min(5, (ceil_div(channels, _LANE_CHANNELS) - 1).bit_length())
-        grid = ceil_div(out_height * out_width, _THREADS >> lane_bits), out_frames, batch
+        parts = ceil_div(channels, _LANE_CHANNELS << lane_bits)
+        grid = parts * ceil_div(out_height * out_width, _THREADS >> lane_bits), out_frames, batch
         frame = height * width * channels
         arguments = {
             "x": (LATE, strides[0], strides[2]),
@@ -86,6 +87,7 @@ class CudaKernels(StagedKernels):
             "width": width,
             "out_height": out_height,
             "out_width": divisor(out_width),
+            "parts": divisor(parts),
             "channels": channels,
             "lane_bits": lane_bits,
             "corners": corners,

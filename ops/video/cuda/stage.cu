@@ -16,14 +16,16 @@ struct Stage {
   int frames, past, lead, kept_frames;
   int height, width, out_height;
   Divisor out_width;
+  Divisor parts;  // Of a pixel that one warp cannot hold, which no norm has.
   int channels, lane_bits;
   bool corners, silu;
 };
 
-// As many channels from `start` on as the lanes hold, which for a norm is all of them.
-__device__ void stage_channels(const Stage& p, int start) {
+__global__ void __launch_bounds__(kThreads) stage_kernel(const __grid_constant__ Stage p) {
+  int block = blockIdx.x;
+  const int start = p.parts.peel(block) * kPacks * kWide << p.lane_bits;
   const int lanes = 1 << p.lane_bits, first = start + (threadIdx.x & (lanes - 1)) * kWide;
-  const int pixel = blockIdx.x * (kThreads >> p.lane_bits) + (threadIdx.x >> p.lane_bits);
+  const int pixel = block * (kThreads >> p.lane_bits) + (threadIdx.x >> p.lane_bits);
   const int batch = blockIdx.z, frame = int(blockIdx.y) - p.lead;
   int y = pixel;
   const int x = p.out_width.peel(y);
@@ -46,6 +48,7 @@ __device__ void stage_channels(const Stage& p, int start) {
            ((x + p.corners) >> p.corners) * p.pixel_stride + corner * p.channels;
   }
   Wide packs[kPacks] = {}, residuals[kPacks] = {};
+  await_inputs();
   each_pack(inside && frame >= -p.past, [&](int i, int channel) { packs[i] = Wide::load(from + channel); });
 
   if (frame >= 0 && (p.bias || p.residual || p.gamma)) {
@@ -80,12 +83,6 @@ __device__ void stage_channels(const Stage& p, int start) {
   const int kept = frame - (p.frames - p.kept_frames);
   each_pack(inside && kept >= 0,
             [&](int i, int channel) { packs[i].store(p.kept + place(p.kept_frames, kept) + channel); });
-}
-
-__global__ void __launch_bounds__(kThreads, 4) stage_kernel(const __grid_constant__ Stage p) {
-  await_inputs();
-#pragma unroll 1
-  for (int start = 0; start < p.channels; start += kPacks * kWide << p.lane_bits) stage_channels(p, start);
 }
 
 }  // namespace video
