@@ -84,6 +84,18 @@ def _compiled_block(block, slots, is_video):
     return forward
 
 
+def _compiled_head(layer, is_video):
+    stock, compiled = layer.forward, torch.compile(layer.forward, dynamic=False)
+
+    def forward(x, *cached):
+        if is_video and x.shape[2] == 1:
+            return stock(x, *cached)
+        cached = [_two_frames(each, x) if is_video else each for each in cached]
+        return compiled(x.contiguous(memory_format=torch.channels_last_3d), *cached)
+
+    return forward
+
+
 def compile_blocks(vae, is_video):
     torch._dynamo.config.recompile_limit = 64
     for name, module in vae.named_modules():
@@ -94,8 +106,10 @@ def compile_blocks(vae, is_video):
             module.forward = _compiled_block(module, 2, is_video)
         elif kind.endswith("Resample"):
             module.forward = _compiled_block(module, int(module.mode.endswith("3d")), is_video)
-        elif kind.endswith("AttentionBlock") or name.endswith(("norm_out", "conv_out")):
+        elif kind.endswith("AttentionBlock"):
             module.compile(dynamic=False)
+        elif name in ("decoder.norm_out", "decoder.conv_out"):
+            module.forward = _compiled_head(module, is_video)
     return vae
 
 

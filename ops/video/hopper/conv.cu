@@ -30,7 +30,6 @@ struct Convolution {
   int upsample;  // Four sets of 2x2 taps, one for each corner of a 2x2 patch of the output.
   Divisor tiles, columns, frames, pairs, boxes_across;
   int work_count;
-  int skew;
 };
 
 // Two boxes of one frame, and one tile of outputs.
@@ -239,17 +238,11 @@ __device__ void multiply(const Convolution& p, Ring<Halos> halos, Ring<Taps> tap
   const int across = taps_across(p), line = halo_width(p) * kPixel;
   // Each 8 rows of a slice are one line of the halo.
   const uint64_t line_apart = uint64_t(line - 8 * kPixel) << 32;
-  if (p.skew / 2) {
-    const long long end = clock64() + blockIdx.x % 4 * p.skew;
-    while (clock64() < end);
-  }
   for (int index = blockIdx.x; index < p.work_count; index += gridDim.x) {
     const Work w(p, index);
     Sums sums;
     sums.start(p, Place(p, w, warpgroup));
     sums.hold();
-    if (p.skew % 2 && p.residual && index + gridDim.x < p.work_count)
-      prefetch_residual(p, Place(p, Work(p, index + gridDim.x), warpgroup));
 
     const int first_tap = w.corner / 2 * line + w.corner % 2 * kPixel + warpgroup * (kHaloBytes / 16);
     int left = (p.times - w.first_time) * p.steps * across * across, x = 0, y = 0;
@@ -278,7 +271,7 @@ __device__ void multiply(const Convolution& p, Ring<Halos> halos, Ring<Taps> tap
       if (++x == across) x = 0, ++y;
       if (y == across) y = 0, used_halo = halos.empty(), halos.advance();
     } while (--left);
-    if (p.skew % 2 == 0 && p.residual && index + gridDim.x < p.work_count)
+    if (p.residual && index + gridDim.x < p.work_count)
       prefetch_residual(p, Place(p, Work(p, index + gridDim.x), warpgroup));
     wgmma_wait<0>();
     sums.hold();

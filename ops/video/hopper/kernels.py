@@ -21,7 +21,6 @@ from opbuild.ops.video.hopper.tiles import Tile, ceil_div
 
 _ROW_BYTES = 64
 _PACK_THREADS, _THREADS = 256, 384
-SKEW = 0
 
 
 class _Problem(NamedTuple):
@@ -135,7 +134,6 @@ class HopperConvolutions:
             "pairs": divisor(pairs),
             "boxes_across": divisor(ceil_div(width, 8 * tile.slices)),
             "work_count": work,
-            "skew": SKEW,
         }
         launch = module.conv_kernel.configure(
             min(work, processors), _THREADS, shared=module.constants["kSharedBytes"], dependent=True

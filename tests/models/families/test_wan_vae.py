@@ -67,6 +67,23 @@ def test_half_precision_is_as_exact_as_stock(dtype, device):
     assert (error(round_trip(ours), exact) <= 1.5 * error(round_trip(stock), exact)).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "widths"),
+    [("wan2.1", {"base_dim": 96}), ("wan2.2", {"base_dim": 40, "decoder_base_dim": 64})],
+)
+def test_wide_models_are_as_exact_and_a_new_size_compiles_nothing(name, widths, monkeypatch):
+    reference = make(name, **widths).cuda()
+    stock = nn.Module.bfloat16(copy.deepcopy(reference))
+    ours = opbuild.optimize(copy.deepcopy(stock))
+    monkeypatch.setenv("OPBUILD_NO_JIT", "1")
+    for size in {"frames": 1}, {"batch": 2}, {"height": 240, "width": 400}:
+        exact = round_trip(reference, **size)
+        errors = [error(round_trip(vae, **size), exact) for vae in (ours, stock)]
+        assert (errors[0] <= 1.5 * errors[1]).all()
+    assert not torch.equal(*errors)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_tiling_and_slicing(name, device, convolutions):
     stock, ours = twins(name, device)

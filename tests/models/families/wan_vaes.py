@@ -1,23 +1,25 @@
 """Small versions of the causal video VAEs."""
 
+from functools import partial
+
 import torch
 from diffusers import AutoencoderKLQwenImage, AutoencoderKLWan
 
 _SMALL = {"base_dim": 8, "z_dim": 4, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 1}
 _RESIDUAL = {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12}
 _MAKERS = {
-    "wan2.1": lambda: AutoencoderKLWan(**_SMALL),
-    "wan2.2": lambda: AutoencoderKLWan(
-        **_SMALL, **_RESIDUAL, decoder_base_dim=16, scale_factor_spatial=16
+    "wan2.1": partial(AutoencoderKLWan, **_SMALL),
+    "wan2.2": partial(
+        AutoencoderKLWan, **_SMALL, **_RESIDUAL, decoder_base_dim=16, scale_factor_spatial=16
     ),
-    "qwen": lambda: AutoencoderKLQwenImage(**_SMALL),
+    "qwen": partial(AutoencoderKLQwenImage, **_SMALL),
 }
 NAMES = list(_MAKERS)
 
 
-def make(name):
+def make(name, **widths):
     torch.manual_seed(0)
-    vae = _MAKERS[name]().eval().requires_grad_(False)
+    vae = _MAKERS[name](**widths).eval().requires_grad_(False)
     for path, parameter in vae.named_parameters():
         if path.endswith("gamma"):
             parameter.uniform_(0.5, 1.5)

@@ -24,10 +24,11 @@ OP = "video"
 WAN = "diffusers.models.autoencoders.autoencoder_kl_wan.Wan"
 QWEN = "diffusers.models.autoencoders.autoencoder_kl_qwenimage.QwenImage"
 
+_UP, _DOWN = (WAN.removesuffix("Wan") + name for name in ("DupUp3D", "AvgDown3D"))
 _LAYERS = "CausalConv3d", "RMS_norm", "Upsample"
 
 
-@inlines(*(f"{WAN}{layer}.forward" for layer in _LAYERS))
+@inlines(*(f"{WAN}{layer}.forward" for layer in _LAYERS), f"{_UP}.forward")
 def wan_block(block: Module, *args: Any, **kwargs: Any) -> Any:
     return _forward(block, wan_block, WAN, *args, **kwargs)
 
@@ -174,11 +175,7 @@ class _Planner:
     def _with_shortcut(self, block: Module, inner: list[Step], up: bool) -> list[Step]:
         if block.avg_shortcut is None:
             return inner
-        # It is called, but on a channels-last video.
-        module = self._prefix.rpartition(".")[0]
-        _require(
-            inner and is_inlined(block.avg_shortcut, f"{module}.{'DupUp' if up else 'AvgDown'}3D")
-        )
+        _require(inner and is_inlined(block.avg_shortcut, _UP if up else _DOWN))
         return [Step(steps.shortcut_block(inner, up), block, inner[0].norm)]
 
     def encoder(self, half: Module) -> list[Step]:

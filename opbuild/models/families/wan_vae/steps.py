@@ -142,6 +142,22 @@ def shortcut_block(steps: Sequence[Step], up: bool) -> Callable[..., None]:
     def run(chunk: Chunk, block: Module, following: Step | None) -> None:
         x = chunk.x
         chunk.run(steps)
-        chunk.x += block.avg_shortcut(x, first_chunk=chunk.first) if up else block.avg_shortcut(x)
+        if up:
+            _add_duplicates(chunk.x, x, block.avg_shortcut, chunk.first)
+        else:
+            chunk.x += block.avg_shortcut(x)
 
     return run
+
+
+def _add_duplicates(out: Tensor, x: Tensor, layer: Module, first: bool) -> None:
+    """`DupUp3D` repeats each channel and spreads the copies over a patch, which strides can say."""
+    times, repeats = layer.factor_t, layer.repeats
+    is_view = times in (1, 2) and layer.factor_s == 2 and 4 * times % repeats == 0
+    if first or not is_view or out.shape[2] != times * x.shape[2]:
+        out += layer(x, first_chunk=first)
+        return
+    patches = out.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).unflatten(2, (-1, times))
+    batch, channel, frame, line, pixel = x.stride()
+    output, later, down, across = (n // repeats * channel for n in (4 * times, 4, 2, 1))
+    patches += x.as_strided(patches.shape, (batch, output, frame, later, line, down, pixel, across))
