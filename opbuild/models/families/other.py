@@ -8,13 +8,12 @@ changes: the dispatcher's list of back ends is closed, and the older processors 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -24,18 +23,12 @@ from opbuild.models.families.dit.step import default_backend_is_native
 from opbuild.models.families.family import Block, Family, Model
 from opbuild.models.fused.forward import class_path, wraps_stock
 from opbuild.models.fused.layers import Module
-from opbuild.models.fused.ops import attention_op
+from opbuild.models.fused.ops import attention_op, sdpa_kernel_was_chosen
 
 _MODEL = "diffusers.models.modeling_utils.ModelMixin"
 _TRANSFORMERS, _CONTROLNETS = "diffusers.models.transformers.", "diffusers.models.controlnets."
 _UNET_PARTS = (".transformer_2d", ".transformer_temporal")
 _CALLS = frozenset({"scaled_dot_product_attention", "dispatch_attention_fn"})
-_KERNELS: Sequence[Callable[[], bool]] = (
-    torch.backends.cuda.flash_sdp_enabled,
-    torch.backends.cuda.mem_efficient_sdp_enabled,
-    torch.backends.cuda.cudnn_sdp_enabled,
-    torch.backends.cuda.math_sdp_enabled,
-)
 
 
 class _OurAttention(TorchFunctionMode):
@@ -94,7 +87,7 @@ def _why_stock(block: Module) -> str | None:
         or not default_backend_is_native()
     ):
         return "another attention back end was chosen"
-    return None if all(enabled() for enabled in _KERNELS) else "torch's kernel was chosen"
+    return "torch's kernel was chosen" if sdpa_kernel_was_chosen() else None
 
 
 def _attends(owner: object, method: str) -> bool:
