@@ -203,7 +203,6 @@ class Recording:
                 accelerator.empty_cache()
                 result = self._warm_up(call, tensors, weights, stream)
                 if self.failure is None:
-                    accelerator.empty_cache()  # Nor is the side stream's of use to the pool.
                     self._capture(call, result, may_drop_pool)
                 return result
             finally:
