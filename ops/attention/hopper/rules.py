@@ -65,10 +65,6 @@ def choose(problem: Problem, multiprocessors: int) -> Launch | None:
     """The launch for a problem, or None for one that these kernels leave to others."""
     if problem.q_len < _FEWEST_QUERIES or not _supported(problem):
         return None
-    return fastest(problem, multiprocessors)
-
-
-def fastest(problem: Problem, multiprocessors: int) -> Launch:
     return min(options(problem, multiprocessors), key=lambda option: option[0])[1]
 
 

@@ -24,6 +24,7 @@ def name_of(variant):
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=name_of)
+@pytest.mark.usefixtures("nvrtc")
 def test_wgmmas_are_asynchronous_and_operands_stay_in_registers(variant):
     tiling, features = variant
     bf16 = features != PLAIN

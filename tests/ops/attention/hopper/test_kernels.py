@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from opbuild.ops.attention.checks import describe
-from opbuild.ops.attention.hopper.rules import family, fastest
+from opbuild.ops.attention.hopper.rules import family, options
 from opbuild.ops.attention.hopper.tiling import Launch, ceil_div
 from opbuild.ops.gpu import gpu_of
 from tests.ops.attention.cases import (
@@ -38,7 +38,9 @@ def run(hopper, call, launch=None):
     room = call.q.new_full((batch, rows + 2, heads, width + 16), math.nan)
     out = room[:, 1:-1, :, 8:-8].transpose(1, 2)
     problem = replace(describe(*call), out_strides=out.stride())
-    launch = launch or fastest(problem, gpu_of(call.q.device).multiprocessors)
+    # Drawing takes builds of its own, which test_options.py covers.
+    ranked = sorted(options(problem, gpu_of(call.q.device).multiprocessors), key=lambda o: o[0])
+    launch = launch or next(launch for _, launch in ranked if not launch.draws)
     hopper.kernel(problem, launch).run(*call[:4], out)
     result = out.clone()
     out.fill_(math.nan)

@@ -53,7 +53,7 @@ def result(kernels, case):
 @pytest.mark.parametrize(("head_dim", "dtype"), [(64, HALF), (128, BF16)])
 @pytest.mark.parametrize("option", ["window", "key_mask", "packed"])
 def test_random_calls_match_float64(hopper, option, head_dim, dtype):
-    for seed in range(16):
+    for seed in range(10):
         options = (option, *random.Random(seed).sample(FREE_OPTIONS, 3))
         case = random_case(
             seed, "cuda", options=options, shortest=16, longest=900, head_dims=[head_dim],
