@@ -168,6 +168,12 @@ OPBUILD_DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& map, uint
       : "memory");
 }
 
+OPBUILD_DEVICE void tma_prefetch_l2(const CUtensorMap& map, int c0, int c1, int c2, int c3) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+               : "memory");
+}
+
 OPBUILD_DEVICE void tma_prefetch_l2(const CUtensorMap& map, int c0, int c1, int c2, int c3,
                                     int c4) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),

@@ -1,10 +1,10 @@
 // Attention's backward for sm_90a: one persistent kernel between two small ones (passes.cuh),
 // compiled once for each variant (tiling.py).
 //
-// A worker holds a block of keys while tiles of 64 queries stream past it. Up to three warpgroups
-// accumulate dK and dV of 64 keys each (keys.cuh), one more computes dQ (queries.cuh), and one
-// thread schedules and loads (loader.cuh). They meet only at mbarriers, so the tensor cores work
-// for some while others do their arithmetic.
+// A worker holds a block of keys while tiles of 64 queries stream past it. Two warpgroups
+// accumulate dK and dV (keys.cuh), one computes dQ (queries.cuh), and a thread of the fourth
+// schedules and loads (loader.cuh). They meet only at mbarriers, so the tensor cores work for some
+// while others do their arithmetic.
 //
 // What bounds it: shared memory's bandwidth, and then power.
 #include "keys.cuh"
@@ -12,21 +12,26 @@
 #include "queries.cuh"
 
 extern "C" __constant__ const int kSharedBytes = backward::kBytes;
+extern "C" __constant__ const int kThreads = backward::kThreads;
+extern "C" __constant__ const int kPassThreads = backward::kPassThreads;
+extern "C" __constant__ const int kPartialRows = backward::kPartialRows;
+extern "C" __constant__ const int kStatisticsBytes = backward::kStatisticsBytes;
 
 namespace backward {
 
 // Each thread starts with an equal number of registers.
 template <int Count>
 DEVICE void set_registers() {
-  constexpr int kAtStart = 65536 / kThreads / 8 * 8;
-  if constexpr (kAtStart < 256 && Count > kAtStart) setmaxnreg_inc<Count>();
-  if constexpr (kAtStart < 256 && Count < kAtStart) setmaxnreg_dec<Count>();
+  constexpr int kAtStart = 65536 / kThreads;
+  static_assert(2 * KEY_REGISTERS + QUERY_REGISTERS + LOADER_REGISTERS <= 4 * kAtStart);
+  if constexpr (Count > kAtStart) setmaxnreg_inc<Count>();
+  if constexpr (Count < kAtStart) setmaxnreg_dec<Count>();
 }
 
 DEVICE void set_up(const Params& p) {
   if (threadIdx.x < kPairs) {
     const bool slot = threadIdx.x >= kSlotPairs;
-    mbarrier_init(full(threadIdx.x), slot ? kKeyWarps : 1);
+    mbarrier_init(full(threadIdx.x), slot ? kKeys / 16 : 1);
     mbarrier_init(empty(threadIdx.x), slot ? 4 : kKeyWarps + 4);
     fence_mbarrier_init();
   } else if (threadIdx.x >= 32 && threadIdx.x < 32 + 6 + kOwned) {
@@ -44,11 +49,15 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
   set_up(p);
   if (warp < kKeyWarps) {
     set_registers<KEY_REGISTERS>();
-    KeyGroup(p, warp).run();
-  } else if (!kOwnLoader || warp < kKeyWarps + 4) {
+    if constexpr (kParted) {
+      warp < 4 ? KeyGroup<true, false>(p, warp).run() : KeyGroup<false, true>(p, warp).run();
+    } else {
+      KeyGroup<true, true>(p, warp).run();
+    }
+  } else if (warp < kKeyWarps + 4) {
     set_registers<QUERY_REGISTERS>();
     QueryGroup(p, warp - kKeyWarps).run();
-  } else if constexpr (kOwnLoader) {
+  } else {
     set_registers<LOADER_REGISTERS>();
     if (warp == kKeyWarps + 4 && elect_one()) {
       Loader& loader = Loader::get();

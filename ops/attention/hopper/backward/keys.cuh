@@ -8,22 +8,26 @@
 
 namespace backward {
 
+// Where registers cannot hold both dK and dV, two warpgroups have the same keys and hold one each.
+template <bool HoldsDk, bool HoldsDv>
 class KeyGroup {
  public:
-  DEVICE KeyGroup(const Params& p, int warp) : p(p), warp(warp), scores(p, warp) {}
+  DEVICE KeyGroup(const Params& p, int warp) : p(p), warp(warp), scores(p, key_warp()) {}
 
   DEVICE void run() {
-    if (group() == kGroups - 1) pass_turn();
     for (uint32_t count = 0;; ++count) {
       wait_for_step();
       read_flags();
       if (flags & kStop) break;
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) dk[i] = dv[i] = 0.f;
-      flags& kHidden ? skip_block() : do_block(block_number(count));
+      if (flags & kHidden) {
+        skip_block();
+      } else {
+        do_block(block_number(count));
+      }
       finish(block_number(count));
     }
-    if (group() == 0) take_turn();
     tma_store_wait_read();
   }
 
@@ -43,90 +47,66 @@ class KeyGroup {
   DEVICE void do_block(const Block& block) {
     scores.open(block);
     mbarrier_wait(full(kKeyPairs + keys.stage()), keys.parity());
-    if constexpr (kHeld > 0) hold(held_keys, kKeysAt);
-    if constexpr (kHeld > 1) hold(held_values, kValuesAt);
-    // The last block's results left through the slots.
-    tma_store_wait_read();
-    __syncwarp();
-    kOverlap ? overlapped_steps() : plain_steps();
+    if constexpr (kHeld) hold(held_keys, kKeysAt), hold(held_values, kValuesAt);
+#pragma unroll 1
+    do do_step();
+    while (!(flags & kLastStep));
     mbarrier_arrive_warp(empty(kKeyPairs + keys.stage()));
     keys.advance();
   }
 
-  DEVICE void plain_steps() {
-#pragma unroll 1
-    for (;;) {
-      take_turn();
-      start_scores();
-      if constexpr (!kStagger) start_products();
-      pass_turn();
-      differentiate<0>();
-      write_slot();
-      start_gradients(steps.stage());
-      publish_slot();
-      take_gradients(steps.stage());
-      steps.advance();
-      if (flags & kLastStep) return;
-      wait_for_step();
-    }
-  }
-
-  // Each step's exponentials run beside the last step's gradients, at a cost of 32 registers.
-  DEVICE void overlapped_steps() {
-    start_scores();
-    start_products();
-    differentiate<0>();
-#pragma unroll 1
-    for (;;) {
-      write_slot();
-      const int previous = steps.stage();
-      steps.advance();
-      if (flags & kLastStep) {
-        start_gradients(previous);
-        publish_slot();
-        return take_gradients(previous);
-      }
-      wait_for_step();
-      take_turn();
-      start_scores();
-      start_products();
-      publish_slot();
-      start_gradients(previous);
-      pass_turn();
-      differentiate<1>();
-      take_gradients(previous);
-    }
-  }
-
-  // Turns S' and dP' into P' and dS', with `Later` groups of GEMMs running behind them.
-  template <int Later>
-  DEVICE void differentiate() {
-    read_flags();
+  // Each wait for a barrier stands where a GEMM is running anyway.
+  DEVICE void do_step() {
     const int stage = steps.stage();
-    wgmma_wait<kStagger ? 0 : Later + 1>();
+    start_scores();
+    if constexpr (!kStagger) start_products();
+    if constexpr (kSlots > 1) wait_for_slot(slots);
+    read_flags();
+    scores.find_seen(stage, flags);
+    differentiate(stage);
+    write_slot();
+    start_gradients(stage);
+    publish_slot();
+    steps.advance();
+    if (!(flags & kLastStep)) wait_for_step();
+    wgmma_wait<0>();
+    pin_gradients();
+    release(stage);
+  }
+
+  // Turns S' and dP' into P' and dS'.
+  DEVICE void differentiate(int stage) {
+    wgmma_wait<HoldsDk && !kStagger>();
     pin(scores.s);
     if constexpr (kSoftcap) {
-      if constexpr (kStagger) start_products();
-      wgmma_wait<Later>();
-      pin(scores.dp);
-      scores.centre(stage);
       scores.cap();
+      if constexpr (kStagger) scores.settle(flags), start_products();
+      take_products(stage);
+      scores.differentiate_cap();
     }
-    scores.subtract_lse(stage, flags);
-    if constexpr (STAGGER % 2 && !kSoftcap) start_products();
-    scores.exponentiate(stage, flags);
-    if constexpr (STAGGER == 2 && !kSoftcap) start_products();
-    if constexpr (!kSoftcap) {
-      wgmma_wait<Later>();
-      pin(scores.dp);
-      scores.centre(stage);
-    }
+    scores.subtract_lse(stage);
+    if constexpr (kStagger && !kSoftcap) scores.settle(flags), start_products();
+    scores.exponentiate();
+    scores.hide(flags);
+    if constexpr (!kSoftcap) take_products(stage);
     scores.multiply();
+  }
+
+  DEVICE void take_products(int stage) {
+    if constexpr (HoldsDk) {
+      wgmma_wait<0>();
+      pin(scores.dp);
+    }
+    scores.subtract_delta(stage);
   }
 
   DEVICE void write_slot() {
     scores.round(weights, slopes);
-    wait_for_slot();
+    if constexpr (!HoldsDk) return;
+    if constexpr (kSlots == 1) wait_for_slot(slots);
+    // The last block's results left through the slots.
+    tma_store_wait_read();
+    __syncwarp();
     const uint32_t own = piece_in(slots) + matrix_offset<128>();
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
@@ -136,6 +116,7 @@ class KeyGroup {
   }
 
   DEVICE void publish_slot() {
+    if constexpr (!HoldsDk) return;
     fence_proxy_async();
     __syncwarp();
     mbarrier_arrive_warp(full(kSlotPairs + slots.stage()));
@@ -144,52 +125,60 @@ class KeyGroup {
 
   // The GEMMs
 
-  DEVICE void start_scores() { start<(kHeld > 0)>(scores.s, held_keys, kKeysAt, kQueriesAt); }
+  DEVICE void start_scores() { start<kMinusLse>(scores.s, held_keys, kKeysAt, kQueriesAt); }
 
   DEVICE void start_products() {
-    start<(kHeld > 1)>(scores.dp, held_values, kValuesAt, kGradientsAt);
+    if constexpr (HoldsDk) start<kMinusDelta>(scores.dp, held_values, kValuesAt, kGradientsAt);
   }
 
-  template <bool Held>
+  template <Statistic Which>
   DEVICE void start(float* d, const uint32_t* held, int a_at, int b_at) {
     const Descriptor<kRowBytes> a(
-        shared(a_at + keys.stage() * kKeyBytes + group() * 64 * kRowBytes));
+        shared(a_at + keys.stage() * kKeyBytes + key_warp() / 4 * 64 * kRowBytes));
     const Descriptor<kRowBytes> b(shared(b_at + steps.stage() * kQueryBytes), kQueryPanelBytes);
+    // The first step ignores these. Without them, ptxas keeps the last step's values alive.
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) d[i] = 0.f;
+    const Fold<Which> fold;
     wgmma_fence();
+    if constexpr (kFolded) fold.start(d, steps.stage());
 #pragma unroll
     for (int step = 0; step < kWidthSteps; ++step) {
       const uint64_t columns = b.at(step_offset(step, kQueryPanelBytes));
-      if constexpr (Held) {
-        Wgmma<Element, kRows>::rs<0>(d, held + 4 * step, columns, step > 0);
+      if constexpr (kHeld) {
+        Wgmma<Element, kRows>::rs<0>(d, held + 4 * step, columns, kFolded || step > 0);
       } else {
-        Wgmma<Element, kRows>::ss(d, a.at(step_offset(step, kKeyPanelBytes)), columns, step > 0);
+        Wgmma<Element, kRows>::ss(d, a.at(step_offset(step, kKeyPanelBytes)), columns,
+                                  kFolded || step > 0);
       }
     }
     wgmma_commit();
   }
 
   DEVICE void start_gradients(int stage) {
-    pin(dv), pin(dk);
+    pin_gradients();
     wgmma_fence();
-    accumulate(dv, weights, kGradientsAt + stage * kQueryBytes);
-    accumulate(dk, slopes, kQueriesAt + stage * kQueryBytes);
+    if constexpr (HoldsDv) accumulate(dv, weights, kGradientsAt + stage * kQueryBytes);
+    if constexpr (HoldsDk) accumulate(dk, slopes, kQueriesAt + stage * kQueryBytes);
     wgmma_commit();
   }
 
   static DEVICE void accumulate(float* d, const Rounded& a, int b_at) {
+    // ptxas refuses an instruction that needs more registers than a thread starts with.
+    constexpr int kParts = kWidth > 192 ? 2 : 1, kSkipped = 128 * (kParts - 1);
     const Descriptor<kRowBytes> b(shared(b_at), kQueryPanelBytes);
 #pragma unroll
     for (int step = 0; step < kRows / 16; ++step) {
-      Wgmma<Element, kWidth>::rs<1>(d, a + 4 * step, b.at(step * 16 * kRowBytes), true);
+      const int rows = step * 16 * kRowBytes;
+      if constexpr (kParts > 1) Wgmma<Element, 128>::rs<1>(d, a + 4 * step, b.at(rows), true);
+      const uint64_t rest = b.at(rows + kSkipped / kPanel * kQueryPanelBytes);
+      Wgmma<Element, kWidth - kSkipped>::rs<1>(d + kSkipped / 2, a + 4 * step, rest, true);
     }
   }
 
-  DEVICE void take_gradients(int stage) {
-    wgmma_wait<0>();
-    pin(dv), pin(dk);
-    release(stage);
+  DEVICE void pin_gradients() {
+    if constexpr (HoldsDv) pin(dv);
+    if constexpr (HoldsDk) pin(dk);
   }
 
   // The results
@@ -198,34 +187,45 @@ class KeyGroup {
     const float dv_scale = kDropout ? p.dropout_scale : 1.f;
     if (const int partial = uniform(block.partial); partial >= 0) {
       float* to = p.partials + int64_t{partial} * kPartialFloats;
-      leave_partial(to, dk, p.scale);
-      return leave_partial(to + kKeys * kWidth, dv, dv_scale);
+      if constexpr (HoldsDk) leave_partial(to, dk, p.scale);
+      if constexpr (HoldsDv) leave_partial(to + kKeys * kWidth, dv, dv_scale);
+      return;
     }
-    const Place place{uniform(block.place.row) + 16 * warp, uniform(block.place.head),
-                      uniform(block.place.batch)};
-    Ring<kSlots> ahead = slots;
-    store<0, 0>(p.dv, dv, dv_scale, place, ahead);
-    store<0, (kWidth + 63) / 64>(p.dk, dk, p.scale, place, ahead);
+    store({uniform(block.place.row) + 16 * key_warp(), uniform(block.place.head),
+           uniform(block.place.batch)},
+          dv_scale);
   }
 
-  // The results borrow this warp's pieces of the slots, in the order in which those come free.
-  template <int Column, int Count>
-  DEVICE void store(const CUtensorMap& map, const float* x, float scale, const Place& place,
-                    Ring<kSlots>& ahead) {
-    if constexpr (Count < kSlots) {
-      mbarrier_wait(empty(kSlotPairs + ahead.stage()), ahead.parity() ^ 1);
+  // dV and then dK borrow this warp's pieces of the slots, in the order in which those come free.
+  DEVICE void store(const Place& place, float dv_scale) {
+    constexpr int kEach = (kWidth + 63) / 64, kOfDv = HoldsDv * kEach;
+    constexpr int kAtOnce = kSlots > 1 ? 2 : 1;
+    static_assert((kOfDv + HoldsDk * kEach) % kAtOnce == 0);
+    Ring<kSlots> ahead = slots;
+#pragma unroll
+    for (int first = 0; first < kOfDv + HoldsDk * kEach; first += kAtOnce) {
+      first == 0 ? tma_store_wait_read() : tma_store_wait_read<kSlots / kAtOnce - 1>();
+      __syncwarp();
+      uint32_t pieces[kAtOnce];
+#pragma unroll
+      for (int n = first; n < first + kAtOnce; ++n, ahead.advance()) {
+        if (n < kSlots) wait_for_slot(ahead);
+        pieces[n - first] = piece_in(ahead);
+        write_piece(piece_in(ahead), n < kOfDv ? dv : dk, n % kEach * 64,
+                    n < kOfDv ? dv_scale : p.scale);
+      }
+      send([&] {
+#pragma unroll
+        for (int n = first; n < first + kAtOnce; ++n) {
+          tma_store(n < kOfDv ? p.dv : p.dk, pieces[n - first], n % kEach * 64, place.row,
+                    place.head, place.batch);
+        }
+      });
     }
-    if constexpr (Count == 0) tma_store_wait_read();
-    if constexpr (Count >= kSlots) tma_store_wait_read<kSlots - 1>();
-    __syncwarp();
-    constexpr int kColumns = kWidth - Column < 64 ? kWidth - Column : 64;
-    store_piece<kColumns>(map, piece_in(ahead), x + Column / 2, scale, Column, place);
-    ahead.advance();
-    if constexpr (Column + 64 < kWidth) store<Column + 64, Count + 1>(map, x, scale, place, ahead);
   }
 
   DEVICE void leave_partial(float* to, const float* x, float scale) const {
-    to += (16 * warp + lane() / 4) * kWidth + lane() % 4 * 2;
+    to += (16 * key_warp() + lane() / 4) * kWidth + lane() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) {
       *reinterpret_cast<float2*>(to + i % 2 * 8 * kWidth + i / 2 * 8) = {x[2 * i] * scale,
@@ -233,10 +233,10 @@ class KeyGroup {
     }
   }
 
-  // Buffers and turns
+  // Buffers
 
   DEVICE void hold(uint32_t* to, int at) {
-    const uint32_t rows = shared(at + keys.stage() * kKeyBytes + 16 * warp * kRowBytes);
+    const uint32_t rows = shared(at + keys.stage() * kKeyBytes + 16 * key_warp() * kRowBytes);
 #pragma unroll
     for (int step = 0; step < kWidthSteps; ++step) {
       ldmatrix(to + 4 * step, rows + step * 16 / kPanel * kKeyPanelBytes +
@@ -246,8 +246,8 @@ class KeyGroup {
 
   DEVICE void wait_for_step() { mbarrier_wait(full(kStepPairs + steps.stage()), steps.parity()); }
   DEVICE void read_flags() { flags = uniform(step_in(steps.stage()).flags); }
-  DEVICE void wait_for_slot() {
-    mbarrier_wait(empty(kSlotPairs + slots.stage()), slots.parity() ^ 1);
+  DEVICE void wait_for_slot(const Ring<kSlots>& ring) const {
+    if constexpr (HoldsDk) mbarrier_wait(empty(kSlotPairs + ring.stage()), ring.parity() ^ 1);
   }
   DEVICE void release(int stage) { mbarrier_arrive_warp(empty(kStepPairs + stage)); }
 
@@ -255,15 +255,7 @@ class KeyGroup {
     return shared(kSlotsAt + ring.stage() * kSlotBytes + warp * kPieceBytes);
   }
 
-  DEVICE void take_turn() {
-    if constexpr (kTurns) bar_sync(1 + group(), 256);
-  }
-
-  DEVICE void pass_turn() {
-    if constexpr (kTurns) bar_arrive(group() + 1 == kGroups ? 1 : group() + 2, 256);
-  }
-
-  DEVICE int group() const { return warp / 4; }
+  DEVICE int key_warp() const { return kParted ? warp % 4 : warp; }
 
   const Params& p;
   const int warp;

@@ -22,18 +22,15 @@ using MaskElement =
     std::conditional_t<MASK == 3, float, std::conditional_t<MASK == 2, Element, bool>>;
 
 constexpr int kWidth = WIDTH;
-constexpr int kGroups = GROUPS;
 constexpr int kStages = STAGES;
 constexpr int kKeyStages = KEY_STAGES;
 constexpr int kSlots = SLOTS;
 constexpr int kPanel = PANEL;
-constexpr int kHeld = HELD;
+constexpr bool kHeld = HELD;
 constexpr int kPassWidth = PASS_WIDTH;
 constexpr int kOutboxes = OUTBOXES;
-constexpr bool kOverlap = OVERLAP;
 constexpr bool kStagger = STAGGER;
-constexpr bool kTurns = TURNS;
-constexpr bool kOwnLoader = LOADER_REGISTERS > 0;
+constexpr bool kParted = PARTED;
 
 constexpr bool kOwned = OWNED;
 constexpr bool kBanded = BANDED;
@@ -42,24 +39,25 @@ constexpr bool kMasked = MASK > 0;
 constexpr bool kBiased = MASK > 1;
 constexpr bool kSoftcap = SOFTCAP;
 constexpr bool kDropout = DROPOUT;
+// Whether the GEMMs subtract lse and delta (statistics.cuh). These options need the pure products.
+constexpr bool kFolded = !kBiased && !kSoftcap && !kDropout;
 
-constexpr int kRows = 64;            // Queries in a tile.
-constexpr int kKeys = 64 * kGroups;  // Keys in a block.
-constexpr int kKeyWarps = 4 * kGroups;
-constexpr int kThreads = 128 * (kGroups + 1 + kOwnLoader);
+constexpr int kRows = 64;                  // Queries in a tile.
+constexpr int kKeys = kParted ? 64 : 128;  // Keys in a block.
+constexpr int kKeyWarps = 8;
+constexpr int kThreads = 512;
 constexpr int kWidthSteps = (kWidth + 15) / 16;
 constexpr float kLog2E = 1.4426950408889634f;
 
-// A tile lies in shared memory as panels of kPanel columns, each swizzled as TMA writes it and
-// the tensor cores read it. TMA fills columns past the head, and rows past the sequence, with
-// zeros.
+// A tile lies in shared memory as panels of kPanel columns, each swizzled as TMA writes it and the
+// tensor cores read it. TMA gives zeros for columns past the head and rows past the sequence.
 constexpr int kPanels = (kWidth + kPanel - 1) / kPanel;
 constexpr int kRowBytes = 2 * kPanel;
 constexpr int kQueryPanelBytes = kRows * kRowBytes;
 constexpr int kKeyPanelBytes = kKeys * kRowBytes;
 constexpr int kQueryBytes = kPanels * kQueryPanelBytes;
 constexpr int kKeyBytes = kPanels * kKeyPanelBytes;
-constexpr int kStatisticsBytes = 2 * kRows * 4;  // Minus lse, then delta.
+constexpr int kStatisticsBytes = kRows * (kFolded ? 16 : 8);
 
 // A piece is one warp's 16 rows of 64 elements. A slot holds dS transposed, one piece a warp.
 constexpr int kPieceBytes = 16 * 128;
@@ -127,6 +125,7 @@ constexpr int kBytes = kBarriersAt + 16 * kPairs;
 static_assert(kBytes <= 227 * 1024);
 
 DEVICE uint32_t shared(int offset) {
+  // The mask drops the block's rank in its cluster, which would be read again in every loop.
   return (uint32_t(__cvta_generic_to_shared(shared_memory)) & 0x3ffff) + offset;
 }
 DEVICE uint32_t full(int pair) { return shared(kBarriersAt + 16 * pair); }
@@ -155,23 +154,29 @@ DEVICE uint32_t pack(float low, float high) {
   return Pack<Element, 2>::round({low, high}).items[0];
 }
 
-// Rounds up to 64 columns of a warp's accumulators into a piece, and has TMA store that.
-template <int Columns>
-DEVICE void store_piece(const CUtensorMap& map, uint32_t piece, const float* x, float scale,
-                        int column, const Place& place) {
+// Rounds up to 64 columns of a warp's accumulators, from `column` on, into a piece.
+template <int Count>
+DEVICE void write_piece(uint32_t piece, const float (&x)[Count], int column, float scale) {
   const uint32_t own = piece + matrix_offset<128>();
-  const auto pair = [&](int i) { return pack(x[2 * i] * scale, x[2 * i + 1] * scale); };
+  const auto pair = [&](int i) { return pack(x[i] * scale, x[i + 1] * scale); };
 #pragma unroll
-  for (int i = 0; i < Columns / 16; ++i) {
-    stmatrix(own ^ 32 * i, pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3));
+  for (int step = 0; step < 4; ++step) {
+    const int i = column / 2 + 8 * step;
+    if (i + 4 < Count) {
+      stmatrix(own ^ 32 * step, pair(i), pair(i + 2), pair(i + 4), pair(i + 6));
+    } else if (i < Count) {
+      stmatrix(own ^ 32 * step, pair(i), pair(i + 2));
+    }
   }
-  if constexpr (Columns % 16 != 0) {
-    stmatrix(own ^ 32 * (Columns / 16), pair(Columns / 4 - 2), pair(Columns / 4 - 1));
-  }
+}
+
+// Has TMA send off what the warp has just written to shared memory. One lane calls `copy`.
+template <class Copy>
+DEVICE void send(Copy copy) {
   fence_proxy_async();
   __syncwarp();
   if (elect_one()) {
-    tma_store(map, piece, column, place.row, place.head, place.batch);
+    copy();
     tma_store_commit();
   }
 }

@@ -10,7 +10,7 @@ namespace backward {
 struct Params {
   CUtensorMap q, d_out, k, v, dk, dv, dq;
   Work work;
-  const float* statistics;
+  const char* statistics;
   float4* sums;
   float* partials;
   const uint32_t* visible;  // [batch][key head][block][kKeys / 32], with a mask.
@@ -31,7 +31,7 @@ class Loader {
   static DEVICE Loader& start(const Params& p) {
     Loader& loader = get();
     loader.steps = {}, loader.keys = {};
-    loader.issued = loader.opened = loader.loaded = 0;
+    loader.opened = 0;
     loader.stopped = false;
     loader.steps_left = 0;
     loader.take(p, blockIdx.x);
@@ -40,21 +40,15 @@ class Loader {
 
   static DEVICE Loader& get() { return *reinterpret_cast<Loader*>(shared_memory + kLoaderAt); }
 
-  // Whether issue() would wait for nothing but what the other warps do of their own accord, once
-  // this thread's warpgroup has finished so many steps and blocks.
-  DEVICE bool may_issue(int finished_steps, int finished_blocks) const {
-    return !stopped && issued - finished_steps < kStages &&
-           (steps_left > 0 || loaded - finished_blocks < kKeyStages);
-  }
-
   DEVICE bool running() const { return !stopped; }
 
   DEVICE void issue(const Params& p) {
     const int stage = steps.stage();
     const uint32_t parity = steps.parity(), arrived = full(kStepPairs + stage);
     steps.advance();
-    ++issued;
-    if (steps_left == 0) open_block(p);
+
+    const bool opens = steps_left == 0;
+    if (opens) open_block(p);
     mbarrier_wait(empty(kStepPairs + stage), parity ^ 1);
     if (stopped) {
       step_in(stage).flags = kStop;
@@ -72,13 +66,25 @@ class Loader {
       load<kQueryPanelBytes>(kQueriesAt + stage * kQueryBytes, p.q, arrived, step.place);
       load<kQueryPanelBytes>(kGradientsAt + stage * kQueryBytes, p.d_out, arrived, step.place);
       bulk_load(shared(kStatisticsAt + stage * kStatisticsBytes),
-                p.statistics + int64_t{number} * 2 * kRows, kStatisticsBytes, arrived);
+                p.statistics + int64_t{number} * kStatisticsBytes, kStatisticsBytes, arrived);
     }
-    --steps_left;
-    if (++member == w.group) member = 0, tile += tile_stride;
+    if (opens && !(step.flags & kHidden)) load_keys(p);
+    advance(w);
   }
 
  private:
+  // Workers share tiles in L2 only if they reach them at about the same time. Blocks that see the
+  // same queries do so by going tile by tile, and those of a sliding window head by head.
+  DEVICE void advance(const Work& w) {
+    --steps_left;
+    if (kBanded && w.sliding) {
+      tile += tile_stride;
+      if (tile == last_tile + tile_stride) tile = first_tile, ++member;
+    } else if (++member == w.group) {
+      member = 0, tile += tile_stride;
+    }
+  }
+
   DEVICE Step describe(const Params& p, int head, int number) const {
     const Work& w = p.work;
     Step step{block_flags | (steps_left == 1 ? kLastStep : 0)};
@@ -125,22 +131,29 @@ class Loader {
     if (stopped) return;
     const int index = unit.first_block + ordinal * unit.block_stride;
     first_key = index * kKeys;
-    const Place place = unit.sequence.key(w, unit.kv_head, first_key);
     Block& block = block_number(opened++);
-    block.place = place;
+    block.place = unit.sequence.key(w, unit.kv_head, first_key);
     block.partial = first_partial < 0 ? -1 : first_partial + ordinal;
     block_flags = find_visible(p, block, index) ? 0 : kHidden;
     choose_tiles(w, index);
     ++ordinal;
-    if (block_flags & kHidden) return;
+  }
 
+  DEVICE void load_keys(const Params& p) {
+    const Place place = unit.sequence.key(p.work, unit.kv_head, first_key);
+    if constexpr (kKeyStages == 1) {
+#pragma unroll
+      for (int column = 0; column < kWidth; column += kPanel) {
+        tma_prefetch_l2(p.k, column, place.row, place.head, place.batch);
+        tma_prefetch_l2(p.v, column, place.row, place.head, place.batch);
+      }
+    }
     const int stage = keys.stage();
     mbarrier_wait(empty(kKeyPairs + stage), keys.parity() ^ 1);
     mbarrier_expect_tx(full(kKeyPairs + stage), 2 * kKeyBytes);
     load<kKeyPanelBytes>(kKeysAt + stage * kKeyBytes, p.k, full(kKeyPairs + stage), place);
     load<kKeyPanelBytes>(kValuesAt + stage * kKeyBytes, p.v, full(kKeyPairs + stage), place);
     keys.advance();
-    ++loaded;
   }
 
   DEVICE bool find_visible(const Params& p, Block& block, int index) const {
@@ -181,10 +194,11 @@ class Loader {
       count = w.parts.quotient(end + stride - 1 - part) - before;
       begin = before * stride + part;
     }
-    // Workers on one head stay in step, and so share tiles in L2, if the long blocks all start
-    // from the last tile and the short ones all finish there.
-    const bool falling = ordinal % 2 == 0;
-    tile = falling ? begin + (count - 1) * stride : begin;
+    // Causal blocks stay in step if the long ones all start from the last tile, and the short ones
+    // all finish there.
+    const bool falling = ordinal % 2 == 0 && !w.sliding;
+    first_tile = begin, last_tile = begin + (count - 1) * stride;
+    tile = falling ? last_tile : first_tile;
     tile_stride = falling ? -stride : stride;
     member = 0;
     steps_left = count * w.group;
@@ -206,14 +220,14 @@ class Loader {
 
   Ring<kStages> steps;
   Ring<kKeyStages> keys;
-  int issued, opened, loaded, stopped;
+  int opened, stopped;
   // The share.
   Unit unit;
   int part, first_partial, ordinal;
   // The block.
-  int first_key, block_flags, visited_end, next_begin;
+  int first_key, block_flags, first_tile, last_tile, tile_stride, visited_end, next_begin;
   // The step.
-  int steps_left, tile, tile_stride, member;
+  int steps_left, tile, member;
 };
 static_assert(sizeof(Loader) <= kLoaderBytes);
 

@@ -3,7 +3,8 @@
 
 #include <opbuild/device/dependent.cuh>
 
-#include "scores.cuh"
+#include "statistics.cuh"
+#include "work.cuh"
 
 namespace backward {
 
@@ -15,6 +16,7 @@ using Chunk = Pack<Element, 8>;
 struct Rows {
   Element* data;
   int64_t batch, head, row;
+  int columns;
 
   // `end` and `length` are the sequence's, in queries or in keys.
   DEVICE Element* at(int index, int end, int length, int in_head, int in_row) const {
@@ -34,12 +36,13 @@ struct Preparation {
   const float* lse;
   const float* d_lse;
   float* delta;
-  float* statistics;
+  char* statistics;
   float4* sums;
   uint32_t* visible;
   int* taken;
   const MaskElement* mask;
   int64_t mask_strides[3];
+  float scale;
   int tile_blocks;  // Of the grid. The rest pack the mask, a block of keys each.
 };
 
@@ -78,7 +81,7 @@ __global__ void __launch_bounds__(kPassThreads)
     Chunk out[(kChunks + 3) / 4] = {}, d_out[(kChunks + 3) / 4] = {};
 #pragma unroll
     for (int i = 0; i < (kChunks + 3) / 4; ++i) {
-      if (4 * i + quarter >= kChunks) break;
+      if (32 * i + 8 * quarter >= p.out.columns) break;
       out[i] = Chunk::load(p.out.query(sequence, head, row) + 32 * i + 8 * quarter);
       d_out[i] = Chunk::load(p.d_out.query(sequence, head, row) + 32 * i + 8 * quarter);
     }
@@ -90,10 +93,8 @@ __global__ void __launch_bounds__(kPassThreads)
   }
   delta = warp_sum(delta, 4);
   if (quarter == 0) {
-    float* to = p.statistics + int64_t{number} * 2 * kRows + statistics_order(threadIdx.x / 4);
-    // A row that is absent, or saw no key, gets weights of 0.
-    to[0] = lse == -INFINITY ? -INFINITY : -lse * (kBiased ? 1.f : kLog2E);
-    to[kRows] = delta;
+    leave_statistics(p.statistics + int64_t{number} * kStatisticsBytes, threadIdx.x / 4, lse, delta,
+                     p.scale);
     if (present && p.delta) p.delta[at] = delta;
   }
   if constexpr (!kOwned) {
@@ -120,7 +121,7 @@ DEVICE void round_sums(const Finish& p, int block) {
   for (int first = 0; first < 32 * kChunks; first += kPassThreads) {
     const int i = first + threadIdx.x, chunk = i % kChunks, quad = i / kChunks;
     const int row = first_row + quad / 8 * 16 + quad % 8;
-    if (quad >= 32 || row >= sequence.q_len) return;
+    if (quad >= 32 || row >= sequence.q_len || 8 * chunk >= p.dq.columns) continue;
     const float4* from = p.sums + int64_t{number} * kTileVectors + quad / 8 * kWarpVectors +
                          32 * chunk + quad % 8 * 4;
     float upper[8], lower[8];
@@ -151,7 +152,8 @@ DEVICE void add_partials(const Finish& p, int number) {
     const int column = i % kQuads * 4, key = first_key + i / kQuads % kPartialRows;
     const int of_values = i / (kQuads * kPartialRows);
     const int row = (unit.first_block + ordinal * unit.block_stride) * kKeys + key;
-    if (row >= unit.sequence.kv_len) continue;
+    const Rows& to = of_values ? p.dv : p.dk;
+    if (row >= unit.sequence.kv_len || column >= to.columns) continue;
     const float* from = partials + (of_values * kKeys + key) * kWidth + column;
     float sum[4] = {};
 #pragma unroll 8
@@ -161,8 +163,7 @@ DEVICE void add_partials(const Finish& p, int number) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) sum[j] += x[j];
     }
-    Pack<Element, 4>::round(sum).store(
-        (of_values ? p.dv : p.dk).key(unit.sequence, unit.kv_head, row) + column);
+    Pack<Element, 4>::round(sum).store(to.key(unit.sequence, unit.kv_head, row) + column);
   }
 }
 

@@ -13,73 +13,82 @@ class QueryGroup {
   DEVICE QueryGroup(const Params& p, int warp) : p(p), warp(warp) {}
 
   DEVICE void run() {
-    int finished_steps = 0, finished_blocks = 0;
-    for (bool first = true;; ++finished_steps) {
-      if constexpr (!kOwnLoader) load(finished_steps, finished_blocks);
-      read_step();
-      if (flags & kStop) break;
-      if (!(flags & kHidden)) {
-        if (first) mbarrier_wait(full(kKeyPairs + keys.stage()), keys.parity());
-        passes<0, true>();
-        first = flags & kLastStep;
-        finished_blocks += first;
-      } else if (kOwned && !(flags & kEmpty) && flags & (kFirstVisit | kLastVisit)) {
-        passes<0, false>();
+    read_step();
+    while (!(upcoming.flags & kStop)) {
+      if (upcoming.flags & kHidden) {
+        skip_step();
+      } else {
+        do_block();
       }
+      read_step();
     }
     tma_store_wait_read();
   }
 
  private:
-  // Where registers allow no warpgroup for the loader, it runs between this one's steps.
-  DEVICE void load(int finished_steps, int finished_blocks) {
-    if (warp == 0 && elect_one()) {
-      Loader& loader = Loader::get();
+  struct Visit {
+    int flags, sums;
+    Place place;
+  };
+
+  // The pipeline
+
+  DEVICE void do_block() {
+    mbarrier_wait(full(kKeyPairs + keys.stage()), keys.parity());
 #pragma unroll 1
-      while (loader.may_issue(finished_steps, finished_blocks)) loader.issue(p);
+    for (bool last = false; !last;) {
+      const Visit visit = upcoming;
+      last = visit.flags & kLastStep;
+      multiply<0>(visit);
     }
-    __syncwarp();
+  }
+
+  template <int Column>
+  DEVICE void multiply(const Visit& visit) {
+    constexpr bool kLastPass = Column + kPassWidth >= kWidth;
+    float dq[pass_width(Column) / 2] = {};
+    if constexpr (kOwned) read_sums<Column>(visit, dq);
+    if constexpr (Column == 0) mbarrier_wait(full(kSlotPairs + slots.stage()), slots.parity());
+    start<Column>(dq);
+    // The step after a block's last may have to wait until this one frees the keys.
+    if (kLastPass && !(visit.flags & kLastStep)) read_step();
+    wgmma_wait<0>();
+    pin(dq);
+    if constexpr (kLastPass) release(visit);
+    deliver<Column>(visit, dq);
+    if constexpr (!kLastPass) multiply<Column + kPassWidth>(visit);
+  }
+
+  // A hidden block adds nothing, but it may be the one that has to clear a tile, or to round it.
+  DEVICE void skip_step() {
+    if constexpr (kOwned) {
+      if (upcoming.flags & kEmpty || !(upcoming.flags & (kFirstVisit | kLastVisit))) return;
+      pass_on<0>(upcoming);
+    }
+  }
+
+  template <int Column>
+  DEVICE void pass_on(const Visit& visit) {
+    float dq[pass_width(Column) / 2];
+    read_sums<Column>(visit, dq);
+    deliver<Column>(visit, dq);
+    if constexpr (Column + kPassWidth < kWidth) pass_on<Column + kPassWidth>(visit);
   }
 
   DEVICE void read_step() {
     mbarrier_wait(full(kStepPairs + steps.stage()), steps.parity());
     const Step& step = step_in(steps.stage());
-    flags = uniform(step.flags);
-    sums = p.sums + int64_t{uniform(step.sums)} * kTileVectors + warp * kWarpVectors;
+    upcoming = {uniform(step.flags), uniform(step.sums)};
     if constexpr (kOwned) {
-      sums += lane();
-      asm("" : "+l"(sums));  // Else each vector's address is kept apart, in registers that spill.
-      __builtin_assume(__isGlobal(sums));
-      place = {uniform(step.place.row) + 16 * warp, uniform(step.place.head),
-               uniform(step.place.batch)};
+      upcoming.place = {uniform(step.place.row) + 16 * warp, uniform(step.place.head),
+                        uniform(step.place.batch)};
     }
     mbarrier_arrive_warp(empty(kStepPairs + steps.stage()));
     steps.advance();
   }
 
-  template <int Column, bool Multiplies>
-  DEVICE void passes() {
-    constexpr bool kLastPass = Column + kPassWidth >= kWidth;
-    constexpr int kColumns = kLastPass ? kWidth - Column : kPassWidth;
-    float dq[kColumns / 2];
-    if constexpr (kOwned) read_sums<Column>(dq);
-    if constexpr (Multiplies) {
-      if constexpr (Column == 0) mbarrier_wait(full(kSlotPairs + slots.stage()), slots.parity());
-      multiply<Column>(dq);
-      if constexpr (kLastPass) release();
-    }
-    if constexpr (!kOwned) {
-      add_to_sums<Column>(dq);
-    } else if (flags & kLastVisit) {
-      store<Column, kColumns>(next_outbox(), dq);
-    } else {
-      write_sums<Column>(dq);
-    }
-    if constexpr (!kLastPass) passes<Column + kPassWidth, Multiplies>();
-  }
-
   template <int Column, int Count>
-  DEVICE void multiply(float (&dq)[Count]) {
+  DEVICE void start(float (&dq)[Count]) {
     const Descriptor<128> a(shared(kSlotsAt + slots.stage() * kSlotBytes));
     const Descriptor<kRowBytes> b(
         shared(kKeysAt + keys.stage() * kKeyBytes + Column / kPanel * kKeyPanelBytes),
@@ -92,62 +101,86 @@ class QueryGroup {
                                                    b.at(step * 16 * kRowBytes), kOwned || step > 0);
     }
     wgmma_commit();
-    wgmma_wait<0>();
-    pin(dq);
   }
 
-  DEVICE void release() {
+  DEVICE void release(const Visit& visit) {
     mbarrier_arrive_warp(empty(kSlotPairs + slots.stage()));
     slots.advance();
-    if (flags & kLastStep) {
+    if (visit.flags & kLastStep) {
       mbarrier_arrive_warp(empty(kKeyPairs + keys.stage()));
       keys.advance();
     }
   }
 
+  // The results
+
   template <int Column, int Count>
-  DEVICE void add_to_sums(const float (&dq)[Count]) {
-#if DIRECT == 1
-#pragma unroll
-    for (int i = 0; i < Count; i += 4) {
-      asm volatile(
-          "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + 4 * Column + 8 * i + lane()),
-          "f"(dq[i]), "f"(dq[i + 1]), "f"(dq[i + 2]), "f"(dq[i + 3]));
-    }
-    return;
-#endif
-    const uint32_t outbox = next_outbox();
-#pragma unroll
-    for (int i = 0; i < Count; i += 4) st_shared(outbox + 128 * i + 16 * lane(), dq + i);
-    fence_proxy_async();
-    __syncwarp();
-    if (DIRECT == 0 && elect_one()) {
-      bulk_reduce_add(sums + 4 * Column, outbox, 128 * Count);
-      tma_store_commit();
+  DEVICE void deliver(const Visit& visit, const float (&dq)[Count]) {
+    if constexpr (!kOwned) {
+      add_to_sums<Column>(visit, dq);
+    } else if (visit.flags & kLastVisit) {
+      store<Column>(visit.place, dq);
+    } else {
+      write_sums<Column>(visit, dq);
     }
   }
 
   template <int Column, int Count>
-  DEVICE void read_sums(float (&dq)[Count]) const {
+  DEVICE void add_to_sums(const Visit& visit, const float (&dq)[Count]) {
+    const uint32_t outbox = next_outbox();
+#pragma unroll
+    for (int i = 0; i < Count; i += 4) st_shared(outbox + 128 * i + 16 * lane(), dq + i);
+    send([&] { bulk_reduce_add(warp_sums(visit) + 4 * Column, outbox, 128 * Count); });
+  }
+
+  template <int Column, int Count>
+  DEVICE void read_sums(const Visit& visit, float (&dq)[Count]) const {
+    const float4* sums = own_sums(visit);
 #pragma unroll
     for (int i = 0; i < Count; i += 4) {
-      const float4 x = flags & kFirstVisit ? float4{} : sums[4 * Column + 8 * i];
+      const float4 x = visit.flags & kFirstVisit ? float4{} : sums[4 * Column + 8 * i];
       dq[i] = x.x, dq[i + 1] = x.y, dq[i + 2] = x.z, dq[i + 3] = x.w;
     }
   }
 
   template <int Column, int Count>
-  DEVICE void write_sums(const float (&dq)[Count]) const {
+  DEVICE void write_sums(const Visit& visit, const float (&dq)[Count]) const {
+    float4* sums = own_sums(visit);
 #pragma unroll
     for (int i = 0; i < Count; i += 4) {
       sums[4 * Column + 8 * i] = {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]};
     }
   }
 
-  template <int Column, int Columns>
-  DEVICE void store(uint32_t piece, const float* dq) const {
-    store_piece<(Columns < 64 ? Columns : 64)>(p.dq, piece, dq, p.scale, Column, place);
-    if constexpr (Columns > 64) store<Column + 64, Columns - 64>(piece + kPieceBytes, dq + 32);
+  template <int Column, int Count>
+  DEVICE void store(const Place& place, const float (&dq)[Count]) {
+    const uint32_t outbox = next_outbox();
+#pragma unroll
+    for (int i = 0; 32 * i < Count; ++i) write_piece(outbox + i * kPieceBytes, dq, 64 * i, p.scale);
+    send([&] {
+#pragma unroll
+      for (int i = 0; 32 * i < Count; ++i) {
+        tma_store(p.dq, outbox + i * kPieceBytes, Column + 64 * i, place.row, place.head,
+                  place.batch);
+      }
+    });
+  }
+
+  // Addresses
+
+  static DEVICE constexpr int pass_width(int column) {
+    return column + kPassWidth < kWidth ? kPassWidth : kWidth - column;
+  }
+
+  DEVICE float4* warp_sums(const Visit& visit) const {
+    return p.sums + int64_t{visit.sums} * kTileVectors + warp * kWarpVectors;
+  }
+
+  DEVICE float4* own_sums(const Visit& visit) const {
+    float4* sums = warp_sums(visit) + lane();
+    asm("" : "+l"(sums));  // Else each vector's address is kept apart, in registers that spill.
+    __builtin_assume(__isGlobal(sums));
+    return sums;
   }
 
   DEVICE uint32_t next_outbox() {
@@ -164,9 +197,7 @@ class QueryGroup {
   Ring<kKeyStages> keys;
   Ring<kSlots> slots;
   Ring<kOutboxes> outboxes;
-  int flags;
-  float4* sums;  // This warp's, of the step's tile.
-  Place place;
+  Visit upcoming;
 };
 
 }  // namespace backward

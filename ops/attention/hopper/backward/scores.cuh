@@ -3,15 +3,11 @@
 #pragma once
 
 #include "loader.cuh"
+#include "statistics.cuh"
 
 namespace backward {
 
 using Rounded = uint32_t[kRows / 4];
-
-// Where a query's number stands among its tile's statistics: a thread reads four at a time.
-DEVICE int statistics_order(int row) {
-  return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
-}
 
 class Scores {
  public:
@@ -34,37 +30,76 @@ class Scores {
     }
   }
 
-  // dP - delta.
-  DEVICE void centre(int stage) {
+  DEVICE void find_seen(int stage, int flags) {
+    seen = 0;
+    if (!hides(flags)) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t queries = 0xffff;
+      if constexpr (kBanded) {
+        const int level = step_in(stage).diagonal + first_key() + 8 * half - first_query();
+        queries = queries_before(level + p.work.left + 1) & ~queries_before(level - p.work.right);
+      }
+      if (visible >> (lane() / 4 + 8 * half) & 1) seen |= queries << 16 * half;
+    }
+  }
+
+  DEVICE void subtract_delta(int stage) {
     if constexpr (kDropout) drop(step_in(stage));
-    for_queries(stage, kRows * 4, [&](int i, float delta) { dp[i] -= delta; });
+    if constexpr (!kFolded) read_statistic<kMinusDelta>(stage, [&](int i, float x) { dp[i] += x; });
   }
 
   // tanh by way of an exponential: tanh.approx's error would be magnified by the cap.
   DEVICE void cap() {
     const float slope = __fdividef(2 * kLog2E * p.scale, p.softcap);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      s[i] = fmaf(rcp(1.f + ex2(s[i] * slope)), -2.f, 1.f);
-      dp[i] *= fmaf(-s[i], s[i], 1.f);
-    }
+    for (int i = 0; i < kCount; ++i) s[i] = fmaf(rcp(1.f + ex2(s[i] * slope)), -2.f, 1.f);
+  }
+
+  DEVICE void differentiate_cap() {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) dp[i] *= fmaf(-s[i], s[i], 1.f);
   }
 
   // Leaves log2(P).
-  DEVICE void subtract_lse(int stage, int flags) {
+  DEVICE void subtract_lse(int stage) {
     const float scale = kSoftcap ? p.softcap : p.scale;
-    for_queries(stage, 0, [&](int i, float minus_lse) {
-      // A bias and lse may both be near the largest float, so they meet before the change of base.
-      s[i] = kBiased ? (fmaf(s[i], scale, bias[i / 2 % 2]) + minus_lse) * kLog2E
-                     : fmaf(s[i], scale * kLog2E, minus_lse);
-    });
-    if (STAGGER & 1) hide_if_needed(stage, flags, -INFINITY);
+    if constexpr (kFolded) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) s[i] *= scale * kLog2E;
+    } else {
+      read_statistic<kMinusLse>(stage, [&](int i, float x) {
+        // A bias and lse may both be near the largest float. So they meet before the change of
+        // base, and lse's rounding must not raise a weight above 1.
+        s[i] = kBiased ? fminf(fmaf(s[i], scale, bias[i / 2 % 2]) + x, 0.f) * kLog2E
+                       : fmaf(s[i], scale * kLog2E, x);
+      });
+    }
   }
 
-  DEVICE void exponentiate(int stage, int flags) {
+  DEVICE void exponentiate() {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) s[i] = ex2(s[i]);
-    if (STAGGER != 1) hide_if_needed(stage, flags, 0.f);
+  }
+
+  // ptxas moves arithmetic past a wgmma, unless a branch that may change its results lies between
+  // them. This one is never taken. It frees the scores' accumulators before dP needs its own.
+  DEVICE void settle(int flags) {
+    if (!(flags & kStop)) return;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) s[i] = 0.f;
+  }
+
+  // Clears what lies outside the band, and the keys that are masked or absent. Its branch
+  // likewise keeps the exponentials ahead of the wait for dP.
+  DEVICE void hide(int flags) {
+    if (!hides(flags)) return;
+    __syncwarp();  // Else the branch becomes selects, which every step would run.
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (!(seen >> (i / 2 % 2 * 16 + i / 4 * 2 + i % 2) & 1)) s[i] = 0.f;
+    }
   }
 
   DEVICE void multiply() {
@@ -89,34 +124,12 @@ class Scores {
   static DEVICE constexpr int key_of(int i) { return i / 2 % 2 * 8; }
   static DEVICE constexpr int query_of(int i) { return i / 4 * 8 + i % 2; }
 
-  template <class Use>
-  static DEVICE void for_queries(int stage, int offset, Use use) {
-    const uint32_t from = shared(kStatisticsAt + stage * kStatisticsBytes + offset);
-#pragma unroll
-    for (int i = 0; i < kCount; i += 8) {
-      const float4 x = ld_shared(from + lane() % 4 * 16 + 8 * i);
-      use(i, x.x), use(i + 1, x.y), use(i + 2, x.x), use(i + 3, x.y);
-      use(i + 4, x.z), use(i + 5, x.w), use(i + 6, x.z), use(i + 7, x.w);
-    }
-  }
+  DEVICE bool hides(int flags) const { return (kBanded && flags & kCrossed) || visible != 0xffff; }
 
-  DEVICE void hide_if_needed(int stage, int flags, float nothing) {
-    if (!(kBanded && flags & kCrossed) && visible == 0xffff) return;
-    const Step& step = step_in(stage);
-    __syncwarp();  // Keeps the caller's test a branch.
-    // Each key is seen by `span + 1` queries from its `lowest` on.
-    const uint32_t span = uint32_t(p.work.left) + p.work.right;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const bool seen = visible >> (lane() / 4 + 8 * half) & 1;
-      const int lowest =
-          seen ? step.diagonal + first_key() + 8 * half - first_query() - p.work.right : kRows;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const bool hidden = kBanded ? uint32_t(query_of(i) - lowest) > span : !seen;
-        if (key_of(i) == 8 * half && hidden) s[i] = nothing;
-      }
-    }
+  // A bit for each of the thread's 16 queries that is less than `limit` after its first.
+  static DEVICE uint32_t queries_before(int limit) {
+    const uint32_t n = min(max(limit, 0), kRows);
+    return (1 << (n / 8 * 2 + min(n % 8, 2u))) - 1;
   }
 
   DEVICE void drop(const Step& step) {
@@ -134,6 +147,7 @@ class Scores {
   const Params& p;
   const int warp;
   uint32_t visible;  // A bit for each of the warp's keys.
+  uint32_t seen;     // A bit for each query that sees the thread's first key, then its second.
   float bias[2];
   uint32_t kept;
 };

@@ -6,14 +6,11 @@ from dataclasses import asdict, dataclass
 
 import torch
 
+from opbuild.ops.attention.hopper.tiling import ceil_div
 from opbuild.ops.attention.protocol import UNBOUNDED, Problem
 
 ROWS = 64
 """Queries in a tile."""
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,15 +18,13 @@ class Tiling:
     """Each field reaches the kernels as a macro of the same name in capitals."""
 
     width: int
-    """The head size."""
-    groups: int
-    """Warpgroups that hold dK and dV, of 64 keys each."""
+    """The head size, or that of the values if it is larger."""
     key_registers: int
-    """For each thread of those."""
+    """For each thread of the two warpgroups that hold dK and dV."""
     query_registers: int
     """For each thread of the warpgroup that computes dQ."""
     loader_registers: int
-    """0 leaves the loader no warpgroup of its own: that of dQ runs it between steps."""
+    """For each thread of the loader's."""
     pass_width: int
     """Columns of dQ that are computed at once: all, or a multiple of 64."""
     stages: int = 4
@@ -42,22 +37,16 @@ class Tiling:
     """Passes of dQ that may be on their way out."""
     panel: int = 64
     """Columns in one swizzled panel of a tile: 16, 32 or 64."""
-    held: int = 0
-    """1 keeps K in registers, to spare shared memory's reads, and 2 keeps V there too."""
-    overlap: bool = False
-    """A step's exponentials run beside the GEMMs of the step before, at a cost in registers."""
+    held: bool = False
+    """K and V stay in registers, to spare shared memory's reads."""
     stagger: bool = False
     """dP starts only once the scores have left their accumulators, which saves registers."""
-    turns: bool = False
-    direct: int = 0
+    parted: bool = False
+    """Two warpgroups have the same 64 keys: one holds dK, and the other dV."""
 
     @property
     def keys(self) -> int:
-        return 64 * self.groups
-
-    @property
-    def threads(self) -> int:
-        return 128 * (self.groups + 1 + bool(self.loader_registers))
+        return 64 if self.parted else 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,13 +86,19 @@ class Launch:
         return self.units + self.split_units * (self.parts - 1)
 
     @property
+    def partial_bytes(self) -> int:
+        """Of dK and dV in fp32, for each block of each part."""
+        blocks = self.split_units * self.parts * self.unit_blocks
+        return blocks * 2 * self.tiling.keys * self.tiling.width * 4
+
+    @property
     def name(self) -> str:
         ways = "_owned" * self.owned + "_split" * bool(self.split_units)
         return f"hopper/backward_d{self.tiling.width}_k{self.tiling.keys}{ways}"
 
-    def variant(self, problem: Problem) -> dict[str, int]:
+    def features(self, problem: Problem) -> Features:
         masks = {None: 0, torch.bool: 1, problem.dtype: 2, torch.float32: 3}
-        features = Features(
+        return Features(
             bf16=problem.dtype == torch.bfloat16,
             owned=self.owned,
             banded=problem.band != (UNBOUNDED, UNBOUNDED),
@@ -112,15 +107,17 @@ class Launch:
             softcap=bool(problem.softcap),
             dropout=bool(problem.dropout),
         )
-        return variant(self.tiling, features)
 
 
 def variant(tiling: Tiling, features: Features) -> dict[str, int]:
     return {name.upper(): int(value) for name, value in (asdict(tiling) | asdict(features)).items()}
 
 
-def runs(problem: Problem, side: int, size: int) -> int:
-    """How many runs of `size` queries (side 0) or keys (side 1) a head has, as work.cuh counts."""
-    if problem.packed:
-        return problem.packed[side] // size + problem.batch
-    return ceil_div((problem.q_len, problem.kv_len)[side], size)
+def head_tiles(p: Problem) -> int:
+    """Tiles of queries in one head, as work.cuh numbers them."""
+    return p.packed[0] // ROWS + p.batch if p.packed else ceil_div(p.q_len, ROWS)
+
+
+def head_blocks(p: Problem, keys: int) -> int:
+    """Likewise, blocks of so many keys."""
+    return p.packed[1] // keys + p.batch if p.packed else ceil_div(p.kv_len, keys)

@@ -20,6 +20,7 @@ struct Work {
   Divisor parts;
   int whole_units, shares;
   int left, right, lower_right;
+  int sliding;  // Whether a window makes each block of keys see other queries than the last.
   const int* q_starts;
   const int* k_starts;
 };
@@ -34,8 +35,7 @@ struct Sequence {
     return {index, q_end - w.q_starts[index], k_end - w.k_starts[index], q_end, k_end};
   }
 
-  // A packed tensor's map has the sequence's end in place of the batch, and counts rows so that
-  // the sequence's last is the map's last. TMA then clips at the end of each sequence.
+  // map_of() in tensor_maps.py explains the coordinates of packed sequences.
   DEVICE Place query(const Work& w, int head, int row) const {
     return kPacked ? Place{w.q_len - q_len + row, head, q_end} : Place{row, head, index};
   }
