@@ -224,12 +224,12 @@ def rehearse(op, jobs, numbers, fa4):
             print(f"{FA4} failed at {x.shape.sizes}: {error!r}", file=sys.stderr, flush=True)
 
 
-def rehearse_side_by_side(count, processes, seconds):
+def rehearse_side_by_side(jobs, processes, seconds):
     """Fill the compilers' caches from processes that may crash. Gives the jobs that FA4 can do."""
 
     def run(first):
         command = [sys.executable, __file__, *sys.argv[1:], "--rehearse"]
-        command += map(str, range(first, count, processes))
+        command += map(str, range(first, len(jobs), processes))
         try:
             return subprocess.run(command, stdout=subprocess.PIPE, timeout=seconds).stdout
         except subprocess.TimeoutExpired as late:
@@ -237,7 +237,10 @@ def rehearse_side_by_side(count, processes, seconds):
             return late.stdout or b""
 
     with ThreadPoolExecutor(processes) as pool:
-        lines = b"\n".join(pool.map(run, range(min(processes, count)))).splitlines()
+        outputs = pool.map(run, range(min(processes, len(jobs))))
+        for shape, dtype in jobs:  # cuDNN compiles too, and keeps the result in this process alone.
+            _takes(peers.torchs(peers.make_inputs(shape, peers.DTYPES[dtype]), "cudnn"))
+        lines = b"\n".join(outputs).splitlines()
     return {int(line.split()[1]) for line in lines if line.startswith(b"replays ")}
 
 
@@ -295,7 +298,7 @@ def main():
         os.environ["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] = "1"
         os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", cache)
         processes = max(1, options.processes)
-        with_fa4 = rehearse_side_by_side(len(jobs), processes, options.compile_seconds)
+        with_fa4 = rehearse_side_by_side(jobs, processes, options.compile_seconds)
         return report(op, options, jobs, with_fa4)
 
 

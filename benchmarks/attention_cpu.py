@@ -1,6 +1,6 @@
 """Attention on the CPU beside torch's scaled_dot_product_attention: speed, error, extra memory.
 
-python benchmarks/attention_cpu.py [--dtype float32] [--threads N] [--only speed|memory]
+python benchmarks/attention_cpu.py [--dtype float32] [--threads N] [--only speed|training|memory]
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import argparse
 import multiprocessing
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -42,6 +42,7 @@ class Shape:
     kv_heads: int | None = None
     causal: bool = False
     padded: bool = False
+    backward: bool = False
 
     def __str__(self) -> str:
         heads = f"{self.heads}/{self.kv_heads}" if self.kv_heads else self.heads
@@ -58,6 +59,17 @@ LANGUAGE = [
     Shape("GPT-2 decode, padded", 16, 12, 1, 1024, 64, padded=True),
     Shape("Llama decode", 1, 32, 1, 8192, 128, kv_heads=8),
     Shape("Multi-query decode", 1, 32, 1, 8192, 128, kv_heads=1),
+]
+TRAINING = [
+    replace(shape, backward=True)
+    for shape in (
+        *LANGUAGE[:4],
+        Shape("SD 1.5 self", 2, 8, 1024, 1024, 80),
+        Shape("SDXL self", 2, 20, 1024, 1024, 64),
+        Shape("SDXL cross", 2, 10, 4096, 77, 64),
+        Shape("VAE 256 px", 1, 1, 1024, 1024, 512),
+        Shape("CLIP", 2, 12, 77, 77, 64),
+    )
 ]
 
 
@@ -82,18 +94,25 @@ def arguments(shape: Shape, dtype: torch.dtype) -> tuple:
     return tensor(shape.heads, shape.q_len), k, v, mask, shape.causal
 
 
+def with_gradients(attend: Callable, *args: object) -> torch.Tensor:
+    """A forward and a backward. It gives dq."""
+    leaves = [t.detach().requires_grad_() for t in args[:3]]
+    return torch.autograd.grad(attend(*leaves, *args[3:]), leaves, args[0])[0]
+
+
 def errors(calls: Sequence[Callable], args: tuple) -> list[float]:
-    """Each call's relative error against float64, over the first 256 queries."""
+    """Each call's relative error against float64, over the first 256 queries. torch's is first."""
     q, k, v, mask, causal = args
     q = q[:, :, :256]
-    exact = sdpa(q.double(), k.double(), v.double(), mask, causal)
+    exact = calls[0](q.double(), k.double(), v.double(), mask, causal)
     return [float((call(q, k, v, mask, causal) - exact).norm() / exact.norm()) for call in calls]
 
 
 def speed_table(title: str, shapes: Sequence[Shape], dtype: torch.dtype, seconds: float) -> Table:
     table = Table("Use", "B, H, Sq, Skv, D", "torch ms", "ours ms", "Speed-up", "Error / torch's")
-    calls, ratios = (sdpa, load_ours()), []
+    both, ratios = (sdpa, load_ours()), []
     for shape in shapes:
+        calls = [partial(with_gradients, call) for call in both] if shape.backward else both
         args = arguments(shape, dtype)
         their_error, our_error = errors(calls, args)
         theirs, ours = map(min, take_turns([partial(c, *args) for c in calls], 2, seconds))
@@ -138,14 +157,16 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=1.0, help="least time for each shape")
-    parser.add_argument("--only", choices=["speed", "memory"])
+    parser.add_argument("--only", choices=["speed", "training", "memory"])
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     dtype, console = getattr(torch, options.dtype), Console(width=110)
-    if options.only != "memory":
+    if options.only in (None, "speed"):
         console.print(speed_table("Diffusion", DIFFUSION, dtype, options.seconds))
         console.print(speed_table("Language and vision", LANGUAGE, dtype, options.seconds))
-    if options.only != "speed":
+    if options.only in (None, "training"):
+        console.print(speed_table("Forward and backward", TRAINING, dtype, options.seconds))
+    if options.only in (None, "memory"):
         console.print(memory_table(dtype))
 
 

@@ -156,6 +156,19 @@ increment_version: Callable[[tuple[torch.Tensor, ...]], None] = _find(
 empty_strided_cpu = _find("torch._C:_dynamo.guards._empty_strided_cpu")
 empty_strided_cuda = _find("torch._C:_dynamo.guards._empty_strided_cuda")
 """Inductor's allocators, of (sizes, strides, dtype). With None, torch.empty_strided serves."""
+_current_gpu = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
+
+
+def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], torch.Tensor]:
+    """The quickest `empty_strided(sizes, strides, dtype)` for a device, below every tracer."""
+    index = device.index if device.type == "cuda" and empty_strided_cuda else None
+
+    def allocate(sizes: Any, strides: Any, dtype: torch.dtype) -> Any:
+        if index is not None and index == _current_gpu():
+            return empty_strided_cuda(sizes, strides, dtype)
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+    return allocate
 
 
 def tensor_internals(tensor: torch.Tensor) -> tuple[int, int, int] | None:

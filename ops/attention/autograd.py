@@ -84,7 +84,8 @@ class _Eager(torch.autograd.Function):
         return (*planner._backward(inputs, out, d_out, d_lse, wanted), None)
 
 
-eager: Any = _Eager.apply
+# Function.apply only adds what torch.func needs, and that takes the other way.
+eager: Any = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
 
 
 def _op(name: str, schema: str, run: Any, fake: Any, backward: Any, remember: Any = None) -> Any:

@@ -68,8 +68,9 @@ class CudaKernels:
 
     def trails_sdpa(self, q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
         """Whether torch's attention is faster: Triton's is behind at long, wide 16-bit heads."""
-        wide = mask is None and q.dtype != torch.float32 and 96 < q.size(3) <= 256
-        return wide and k.size(2) >= 512 and not self._gpu(q.device).is_hopper
+        wide = mask is None and q.dtype != torch.float32 and 96 < q.size(-1) <= 256
+        long = k.dim() == 4 and k.size(2) >= 512
+        return wide and long and not self._gpu(q.device).is_hopper
 
     def build_jobs(
         self, head_dim: int, dtype: torch.dtype, device: torch.device

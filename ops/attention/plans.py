@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from opbuild import _torch
 from opbuild.errors import InputError
 from opbuild.ops.attention import packed
 from opbuild.ops.attention.checks import (
@@ -47,7 +48,6 @@ _MAX_PLANS = 1024
 _NOT_TENSORS = (AttributeError, TypeError, RuntimeError)
 _REFERENCE = ReferenceKernels()
 
-_empty_strided = torch.empty_strided
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
@@ -76,14 +76,15 @@ class _Plan(NamedTuple):
     shape: Shape
     strides: Strides
     dtype: torch.dtype
-    device: torch.device
+    allocate: Callable[..., Tensor]
     has_options: bool
 
 
 class _BackwardPlan(NamedTuple):
     kernel: Kernel
-    layouts: tuple[tuple[Shape, Strides], ...]
+    layouts: tuple[tuple[Shape, Strides, torch.dtype], ...]
     """Of dq, dk and dv."""
+    allocate: Callable[..., Tensor]
     copies_out: bool
     copies_d_out: bool
     broadcasts: bool
@@ -112,8 +113,8 @@ class Planner(Op[Kernels]):
         if plan is None:
             inputs = Inputs(q, k, v, mask, NO_EXTRAS, read_options(causal, scale))
             plan = self._remember(signature, self._plan(inputs, lse=False))
-        kernel, shape, strides, dtype, device, has_options = plan
-        out = _empty_strided(shape, strides, dtype=dtype, device=device)
+        kernel, shape, strides, dtype, allocate, has_options = plan
+        out = allocate(shape, strides, dtype)
         if has_options:  # Which can only be "lower_right".
             kernel.run(q, k, v, mask, out, NO_EXTRAS)
         else:
@@ -129,10 +130,11 @@ class Planner(Op[Kernels]):
             check_tensors(q, k, v, mask)
             raise
         plan = self._plans.get(signature) or self._remember(signature, self._plan(inputs, lse))
-        kernel, shape, strides, dtype, device, has_options = plan
-        out = _empty_strided(shape, strides, dtype=dtype, device=device)
+        kernel, shape, strides, dtype, allocate, has_options = plan
+        out = allocate(shape, strides, dtype)
         if lse:
-            extras = Extras(torch.empty(shape[:3], dtype=torch.float32, device=device), *extras[1:])
+            steps = shape[1] * shape[2], shape[2], 1
+            extras = Extras(allocate(shape[:3], steps, torch.float32), *extras[1:])
         if has_options:
             kernel.run(q, k, v, mask, out, extras)
         else:
@@ -157,8 +159,8 @@ class Planner(Op[Kernels]):
         plan = self._plans.get(signature) or self._remember(
             signature, self._plan_backward(inputs, out, d_out, d_lse is not None, wanted)
         )
-        kernel, (dq, dk, dv), copies_out, copies_d_out, broadcasts = plan
-        dq, dk, dv = q.new_empty_strided(*dq), q.new_empty_strided(*dk), q.new_empty_strided(*dv)
+        kernel, (dq, dk, dv), allocate, copies_out, copies_d_out, broadcasts = plan
+        dq, dk, dv = allocate(*dq), allocate(*dk), allocate(*dv)
         lse, sinks = extras.lse, extras.sinks
         d_mask = d_sinks = delta = None
         if wanted.mask and mask is not None:
@@ -200,19 +202,20 @@ class Planner(Op[Kernels]):
             method = "plan_forward" if problem.options else "plan"
             kernel = self._choose(problem, method, problem)
         kernel = _fed(kernel, problem, inputs, self._guard(problem))
-        return _Plan(kernel, shape, strides, problem.dtype, problem.device, bool(problem.options))
+        allocate = _torch.allocator(problem.device)
+        return _Plan(kernel, shape, strides, problem.dtype, allocate, bool(problem.options))
 
     def _plan_backward(
         self, inputs: Inputs, out: Tensor, d_out: Tensor, d_lse: bool, wanted: Wanted
     ) -> _BackwardPlan:
         q, k, v, mask, *_ = inputs
         problem = replace(describe_with(*inputs, True), sinks=False)
-        layouts = []
+        layouts: list[tuple[Shape, Strides, torch.dtype]] = []
         for x in (q, k, v):
             shape = (out.size(0), x.size(1), x.size(2), x.size(3))
             like = wanted.like_inputs and not problem.packed and x.shape == shape
-            layouts.append((shape, _dense(shape) if like and x.is_contiguous() else None))
-        full = tuple((shape, strides or output_strides(shape)) for shape, strides in layouts)
+            strides = _dense(shape) if like and x.is_contiguous() else output_strides(shape)
+            layouts.append((shape, strides, problem.dtype))
         d_out_strides = _usable_strides(d_out)
         d_mask_strides = None
         if wanted.mask and mask is not None:
@@ -220,9 +223,9 @@ class Planner(Op[Kernels]):
         backward = Backward(
             problem,
             d_out_strides or problem.out_strides,
-            full[0][1],
-            full[1][1],
-            full[2][1],
+            layouts[0][1],
+            layouts[1][1],
+            layouts[2][1],
             d_mask_strides,
             d_lse,
             wanted.sinks,
@@ -234,7 +237,8 @@ class Planner(Op[Kernels]):
             kernel = self._choose(problem, "plan_backward", backward)
         return _BackwardPlan(
             _fed_backward(kernel, problem, inputs, self._guard(problem)),
-            full,
+            tuple(layouts),
+            _torch.allocator(problem.device),
             copies_out=_usable_strides(out) != problem.out_strides,
             copies_d_out=d_out_strides is None,
             broadcasts=not q.size(0) == k.size(0) == v.size(0),

@@ -31,13 +31,19 @@ struct alignas(64) Progress {
   std::atomic<int64_t> key{0};
 };
 
+// A thread keeps one head's sums for the next, unless they are large: new pages are slow to get.
+thread_local Scratch spare_sums;
+constexpr int64_t kMostFloatsKept = 1 << 18;
+
 void allocate(Head& head) {
   const Problem& p = *head.problem;
   const int64_t keys = p.kv_len + kTileRows;
   const int key_step = round_up(p.head_dim, kLanes), value_step = round_up(p.value_dim, kLanes);
+  head.sums = std::exchange(spare_sums, {});
   head.sums.reset(keys * (key_step + value_step));
   head.dk = {head.sums.take(keys * key_step), key_step};
   head.dv = {head.sums.take(keys * value_step), value_step};
+  std::fill(head.dk.data, head.dv.from(keys, 0).data, 0.0f);
 }
 
 void write_out(const Head& head, Lines sums, int length, const View& to) {
@@ -94,13 +100,13 @@ void run_step(const Gradients& g, const Step& step, int64_t index, Turns& turns)
   turns.reach(index, kUnbounded);
   if (step.chunk + 1 < head.chunks) return;
   write_out(head, head.dk, p.head_dim, g.dk), write_out(head, head.dv, p.value_dim, g.dv);
+  if (p.kv_len * (head.dk.step + head.dv.step) <= kMostFloatsKept) std::swap(spare_sums, head.sums);
   head.sums = {};
 }
 
-// As many heads as there are threads advance together, so that a step seldom waits. Where heads
-// share a mask's gradient, each step follows the one before it, whichever head that is of.
-std::vector<Step> in_order(std::vector<Head>& heads, size_t threads, bool one_chain) {
-  const size_t together = one_chain ? 1 : threads;
+// The steps of so many heads at a time, in turn. Where heads share a mask's gradient, each step
+// follows the one before it, whichever head that is of.
+std::vector<Step> in_order(std::vector<Head>& heads, size_t together, bool one_chain) {
   std::vector<Step> steps;
   std::vector<int64_t> latest(heads.size(), -1);
   for (size_t first = 0; first < heads.size(); first += together) {
@@ -133,11 +139,21 @@ void run(const std::vector<Problem>& problems, const Gradients& g) {
     one_thread = !g.d_mask.step;  // Turns by key do not keep apart what all keys add to.
   }
   const int64_t threads = one_thread ? 1 : threads_for(work);
-  const std::vector<Step> steps = in_order(heads, threads, one_chain);
+  // With many equal heads, a task is a whole one, whose sums then stay in its thread's cache.
+  // Otherwise it is a step, and as many heads as threads advance together, so that it seldom waits.
+  const int64_t count = heads.size();
+  const bool whole = !one_chain && problems.size() == 1 && count >= 4 * threads;
+  const std::vector<Step> steps = in_order(heads, whole || one_chain ? 1 : threads, one_chain);
   Turns turns{std::make_unique<Progress[]>(steps.size())};
-  run_tasks(steps.size(), threads, [&](int64_t index) {
+  const int64_t stride = ceil_div(count, threads);
+  run_tasks(whole ? stride * threads : steps.size(), threads, [&](int64_t task) {
     try {
-      run_step(g, steps[index], index, turns);
+      if (!whole) return run_step(g, steps[task], task, turns);
+      // Neighbouring heads share pages of the gradients, so threads take ones that are far apart.
+      const int64_t head = task % threads * stride + task / threads, chunks = heads[0].chunks;
+      for (int64_t i = head * chunks; head < count && i < (head + 1) * chunks; ++i) {
+        run_step(g, steps[i], i, turns);
+      }
     } catch (const std::bad_alloc&) {
       turns.failed = true;
       throw;

@@ -96,6 +96,7 @@ def test_random_options_and_gradients_match_float64(op):
 @pytest.mark.parametrize(
     "case",
     [
+        partial(harness.make_case, 3, 7, 200, 100, 16),
         partial(harness.make_case, 1, 1, 700, 300, 16, dropout=0.1),
         partial(harness.make_case, 1, 3, 420, 420, 16, kv_heads=1, window=(70, 0)),
         partial(
@@ -115,7 +116,7 @@ def test_random_options_and_gradients_match_float64(op):
             return_lse=True,
         ),
     ],
-    ids=["one head", "window", "shared bias", "packed", "decoding"],
+    ids=["many heads", "one head", "window", "shared bias", "packed", "decoding"],
 )
 def test_threads_share_out_options_and_gradients_and_repeat_their_bits(op, threads, case):
     case = case()
