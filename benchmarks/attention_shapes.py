@@ -158,6 +158,12 @@ AWKWARD = [
     Shape("Widely spread logits", 1, 24, 4608, 4608, 128, spread=16.0),
 ]
 
+SPREAD = [
+    SHAPES[index]._replace(use=f"Logits of deviation {spread}", spread=spread)
+    for index in (0, 5, 12)
+    for spread in (4, 8, 16)
+]
+
 SETS = {
     "main": SHAPES,
     "sweep": SWEEP,
@@ -167,4 +173,5 @@ SETS = {
     "window": WINDOW,
     "packed": PACKED,
     "awkward": AWKWARD,
+    "spread": SPREAD,
 }

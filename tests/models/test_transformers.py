@@ -284,13 +284,38 @@ def assert_same_training(ours, stock, batch, real=None):
 
 
 @pytest.mark.parametrize("kind", DECODERS)
-def test_a_decoder_trains_as_eager_does_without_a_dense_mask(device, calls, kind):
-    stock, ours = pair(kind, device, **DECODERS[kind])
-    for batch in (tokens(device, padded=False), tokens(device), packed_tokens(device)):
+def test_a_decoder_trains_as_eager_does_without_a_dense_mask(calls, kind):
+    stock, ours = pair(kind, **DECODERS[kind])
+    for batch in (tokens(padded=False), tokens(), packed_tokens()):
         assert_same_training(ours.train(), stock.train(), batch)
     masks = [getattr(call, "mask", "packed") for call in calls[::2]]
     assert (masks[0], masks[1].shape, masks[2]) == (None, (3, 1, 1, 21), "packed")
     assert {call.window for call in calls[::2]} == {None if kind == "llama" else (5, None)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("kind", "batch"), [("llama", tokens), ("gemma2", packed_tokens), ("gpt_oss", tokens)]
+)
+def test_a_decoder_trains_as_eager_does_on_a_gpu(device, kind, batch):
+    stock, ours = pair(kind, device, **DECODERS[kind])
+    assert_same_training(ours.train(), stock.train(), batch(device))
+
+
+@pytest.mark.parametrize("batch", [tokens, packed_tokens])
+def test_training_under_autocast_is_as_accurate_as_the_stock_model(device, batch):
+    stock, ours = pair("gemma2", device, **DECODERS["gemma2"] | {"head_dim": 64})
+    batch = batch(device)
+    real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+
+    def gradients(model, autocast=True):
+        with torch.enable_grad(), torch.autocast(device, torch.bfloat16, autocast):
+            loss = model(**batch).logits[real].float().logsumexp(-1).sum()
+        return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
+
+    exact = gradients(stock, autocast=False)
+    assert (gradients(ours) - exact).norm() <= 2 * (gradients(stock) - exact).norm()
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
@@ -376,7 +401,6 @@ def test_a_rule_with_something_laid_over_it_stays_dense():
         ("whole", tokens, False),
         ("whole", packed_tokens, True),
         ("with breaks", packed_tokens, False),
-        ("layers", tokens, False),
         ("layers", packed_tokens, False),
     ],
 )

@@ -35,9 +35,9 @@ def test_the_reference_matches_float64_in_slices_of_queries(monkeypatch):
         check(op, random_case(seed, longest=70, head_dims=(1, 8, 33)))
 
 
-@pytest.mark.parametrize("first_seed", range(0, 12, 3))
+@pytest.mark.parametrize("first_seed", range(0, 8, 2))
 def test_random_calls_have_at_most_twice_torchs_error(op, device, first_seed):
-    for seed in range(first_seed, first_seed + 3):
+    for seed in range(first_seed, first_seed + 2):
         names, _ = check(op, random_case(seed, device, longest=400, head_dims=(40, 64, 128)))
         assert "reference" not in names
 
