@@ -29,6 +29,9 @@ _MODEL = "diffusers.models.modeling_utils.ModelMixin"
 _TRANSFORMERS, _CONTROLNETS = "diffusers.models.transformers.", "diffusers.models.controlnets."
 _UNET_PARTS = (".transformer_2d", ".transformer_temporal")
 _CALLS = frozenset({"scaled_dot_product_attention", "dispatch_attention_fn"})
+# The mode adds about a fifth to a layer's time on the host. With fewer values in its input, a fast
+# GPU is already waiting for the host, and attention is too short to win that back.
+_FEWEST_VALUES = 2**23
 
 
 class _OurAttention(TorchFunctionMode):
@@ -54,9 +57,9 @@ def _attend(
     **unknown: object,
 ) -> Tensor | None:
     """None leaves the call to torch, which draws the dropout or says what is wrong with it."""
-    if unknown or dropout_p or (is_causal and attn_mask is not None):
+    if unknown or dropout_p or query.dim() != 4 or key.dim() != 4:
         return None
-    if not enable_gqa and query.shape[1:2] != key.shape[1:2]:
+    if (is_causal and attn_mask is not None) or (not enable_gqa and query.size(1) != key.size(1)):
         return None
     if op := attention_op(query, key, value, attn_mask):
         with suppress(InputError):
@@ -67,10 +70,14 @@ def _attend(
 
 @wraps_stock
 def attention(block: Module, *args: Any, **kwargs: Any) -> Any:
-    if _why_stock(block):
+    if not any(map(_hides_the_mode, (*args, *kwargs.values()))) or _why_stock(block):
         return NotImplemented
     with _OurAttention():
         return type(block).forward(block, *args, **kwargs)
+
+
+def _hides_the_mode(x: object) -> bool:
+    return isinstance(x, Tensor) and (x.is_cpu or x.numel() >= _FEWEST_VALUES)
 
 
 def _why_stock(block: Module) -> str | None:

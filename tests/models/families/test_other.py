@@ -122,6 +122,7 @@ def calls(monkeypatch):
         return out
 
     monkeypatch.setattr(Attention, "attention", counted)
+    monkeypatch.setattr(other, "_FEWEST_VALUES", 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with torch.no_grad():
         yield made
@@ -200,6 +201,15 @@ def test_the_users_choice_holds_for_as_long_as_it_stands(name, choose, reason, c
     assert [reason in each for each in report.left.values()] == [True, True]
     assert_close(call(model), expected, rtol=1e-4, atol=1e-4)
     assert len(calls) == 2
+
+
+def test_a_device_that_would_wait_for_the_host_keeps_torchs_attention(monkeypatch):
+    layer, lengths = opbuild.optimize(make(OLD, "meta")).transformer_blocks[0].attn1, []
+    monkeypatch.setattr(other, "_FEWEST_VALUES", 100 * 32)
+    monkeypatch.setattr(other, "attention_op", lambda q, *_: lengths.append(q.size(2)))
+    for length in (99, 100):
+        layer(torch.empty(1, length, 32, device="meta"))
+    assert lengths == [100]
 
 
 def test_an_error_inside_a_layer_leaves_torch_as_it_was(calls):
