@@ -33,6 +33,7 @@ class CompiledKernel:
         self.name: str = facts["symbol"]
         self.shared_memory: int = facts["shared"]
         self._cubin, self._threads, self._constants = cubin, facts["threads"], facts["constants"]
+        self._dependent: bool = facts.get("dependent", False)
         parameters = facts["parameters"]
         pointers = [p for p in parameters if p[1].startswith("*")]
         self._scalars = [p for p in parameters if not p[1].startswith("*")]
@@ -54,7 +55,9 @@ class CompiledKernel:
     def prepare(self, device: torch.device, grid: Sequence[int], /, **scalars: float) -> Launch:
         """Fix all of a launch but its tensors. Keep the result: calling it is the cheap part."""
         index = device.index if device.index is not None else torch.cuda.current_device()
-        geometry = geometry_of(self.name, grid, self._threads, self.shared_memory)
+        geometry = geometry_of(
+            self.name, grid, self._threads, self.shared_memory, dependent=self._dependent
+        )
         packed = self._pack(scalars)
         function = load_function(self._cubin, self.name, index)
         launch = self._frame.launcher(self.name, function, geometry, packed, self._late)

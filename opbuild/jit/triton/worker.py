@@ -55,7 +55,6 @@ def compile_kernel(request: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
         ("profile_scratch_size", 0),
         ("num_ctas", 1),
         ("launch_cooperative_grid", False),
-        ("launch_pdl", False),
     ):
         if getattr(facts, feature, plain) != plain:
             raise SystemExit(
@@ -78,6 +77,7 @@ def compile_kernel(request: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
         "symbol": facts.name,
         "threads": facts.num_warps * 32,
         "shared": facts.shared,
+        "dependent": bool(facts.launch_pdl),
         "parameters": parameters,
         "hidden": entry[1].count(".param") - len(parameters),
         "constants": constants,

@@ -1,5 +1,6 @@
 """Launching a declared kernel: on a GPU, and against a stand-in for the driver's library."""
 
+import dataclasses
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,6 +38,18 @@ def test_the_driver_gets_parameters_in_order_then_null_scratch_from_any_thread(k
     (seen,) = driver.launches
     assert (seen.grid, seen.block, seen.stream) == ((3, 2, 1), (64, 1, 1), fake_driver.STREAM)
     assert b"".join(seen.parameters) == struct.pack("<QiQfQQ", 2**40, 600, 2**41, 1.5, 0, 0)
+
+
+def test_only_a_kernel_declared_with_launch_pdl_is_launched_as_a_dependent(builder):
+    class Dependent(ScaleBuilder):
+        def declare(self, dtype):
+            return dataclasses.replace(super().declare(dtype), options={"launch_pdl": True})
+
+    with fake_driver.driving((9, 0)) as driver:
+        for each in (builder, Dependent(builder.folder)):
+            kernel = each.kernels(arch="9.0", dtype="fp32")
+            kernel.prepare(GPU, (1,), count=4, by=1.0).unchecked(16, 16)
+    assert [launch.attributes for launch in driver.launches] == [{}, {6: (1, 0, 0)}]
 
 
 def test_a_refused_launch_raises_with_the_drivers_reason(kernel, driver):
