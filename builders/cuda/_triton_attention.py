@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbuild.authoring.triton_builder import TritonKernel, TritonOpBuilder
+from opbuild.jit import pool
 from opbuild.jit.targets import split_arch
 from opbuild.ops import op_source
 
@@ -20,27 +21,23 @@ class TritonAttentionBuilder(TritonOpBuilder):
     NAME = "triton_attention"
 
     def sources(self) -> list[Path]:
-        return [op_source("attention/triton/kernels.py")]
+        folder = op_source("attention/triton/kernels")
+        return sorted(folder.glob("[a-z]*.py"), key=lambda file: (file.stem != "entries", file))
 
     def variants_for(self, arch: str) -> Iterable[Mapping[str, int | str]]:
-        from opbuild.ops.attention.triton.dispatch import bundled
+        from opbuild.ops.attention.triton.choice import bundled
 
         major, minor = split_arch(arch)[0]
-        variants = bundled(major * 10 + minor)
-        dtypes = dict.fromkeys(variant.dtype for variant in variants)
-        return [*(v._asdict() for v in variants), *({"combine": dtype} for dtype in dtypes)]
+        return [variant._asdict() for variant in bundled(major * 10 + minor)]
 
     def declare(self, **variant: Any) -> TritonKernel:
-        from opbuild.ops.attention.triton.variants import Variant, declare_attend, declare_combine
+        from opbuild.ops.attention.triton.variants import Helper, Variant, declare
 
-        if "combine" in variant:
-            return TritonKernel(**declare_combine(variant["combine"]))
-        return TritonKernel(**declare_attend(Variant(**variant)))
+        return TritonKernel(*declare((Variant if "head" in variant else Helper)(**variant)))
 
     def bind(self) -> TritonKernels:
         from opbuild.ops.attention.triton.dispatch import TritonKernels
 
         return TritonKernels(
-            lambda gpu, variant: self.kernels(arch=f"sm_{gpu}", **variant._asdict()),
-            lambda gpu, dtype: self.kernels(arch=f"sm_{gpu}", combine=dtype),
+            lambda gpu, each: self.kernels(arch=f"sm_{gpu}", **each._asdict()), run_all=pool.run_all
         )

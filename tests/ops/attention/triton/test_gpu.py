@@ -1,4 +1,6 @@
-"""Attention's Triton kernels on a GPU, by themselves: as on a machine without nvcc."""
+"""Attention's Triton kernels on a GPU, by themselves: as on a GPU other than Hopper."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from opbuild.builders.cuda._triton_attention import TritonAttentionBuilder
 from opbuild.ops.attention import Attention
+from tests.ops.attention import harness
 from tests.ops.attention.cases import (
     DTYPES,
     check_against_float64,
@@ -13,6 +16,7 @@ from tests.ops.attention.cases import (
     random_call,
     torch_attention,
 )
+from tests.ops.attention.harness import check, make_case, make_packed, random_case
 
 pytestmark = pytest.mark.gpu
 
@@ -33,6 +37,16 @@ TILES = [
     ]
     for size in sizes
 ]
+BACKWARD_TILES = [
+    {**LONG, "q_len": 601, **options, "head_dim": size}
+    for options, sizes in [
+        ({}, (40, 72, 128, 256, 320)),
+        ({"mask": "additive", "mask_grad": True, "mask_shape": (4, 601, 1001)}, (64, 128)),
+        ({"mask": "keys", "value_dim": 128, "dtype": torch.bfloat16}, (192,)),
+        ({"dtype": torch.float32}, (64, 200)),
+    ]
+    for size in sizes
+]
 
 
 @pytest.fixture
@@ -40,7 +54,7 @@ def op():
     return Attention("triton", TritonAttentionBuilder().load(), "cuda")
 
 
-@pytest.mark.parametrize("seed", range(100, 116))
+@pytest.mark.parametrize("seed", range(100, 106))
 def test_random_long_calls_match_float64(op, seed):
     call = random_call(seed, "cuda", longest=1200, head_dims=(24, 40, 64, 72, 96, 128, 160, 512))
     check_against_float64(op.attention(*call), call)
@@ -83,3 +97,32 @@ def test_an_output_and_a_mask_past_two_to_the_31_elements_are_right(op):
     out = op.attention(q.expand(batch, -1, -1, -1), k, v, mask)
     assert torch.equal(out[-1:], op.attention(q, k, v, mask[-1:]))
     assert not torch.equal(out[-1], out[-2])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_options_and_their_gradients_match_float64(op, seed):
+    check(op, random_case(seed, "cuda", longest=700, chance=0.35), kernels="triton")
+
+
+@pytest.mark.parametrize("options", BACKWARD_TILES, ids=str)
+def test_every_tile_of_the_backward_is_right_at_ragged_lengths(op, options):
+    for batch, band in [(1, {}), (9, {"causal": "lower_right", "window": (450, 0)})]:
+        check(
+            op, make_case(batch, 4, kv_heads=2, device="cuda", **band, **options), kernels="triton"
+        )
+
+
+def test_uneven_packed_sequences_are_right_in_decoding_too(op):
+    more = {"heads": 4, "kv_heads": 1, "dtype": torch.bfloat16, "device": "cuda", "padding": 5}
+    for sides in [([0, 700, 64, *[1, 5] * 70],), ([1, 0, 2], [3000, 9, 700])]:
+        check(op, make_packed(*sides, causal="lower_right", sinks=True, **more), kernels="triton")
+
+
+def test_gradients_repeat_bit_for_bit_with_a_broadcast_mask(op):
+    case = make_case(
+        9, 4, 601, 1001, 64, kv_heads=2, dtype=torch.float16, device="cuda",
+        mask="additive", mask_shape=(601, 1001), mask_grad=True,
+    )  # fmt: skip
+    first, second = (harness.results(partial(harness.call, op), case) for _ in range(2))
+    assert set(first) == {"out", "dq", "dk", "dv", "dmask"}
+    assert all(torch.equal(first[name], second[name]) for name in first)

@@ -5,7 +5,9 @@ process of its own that has TRITON_INTERPRET=1.
 """
 
 import ctypes
+import dataclasses
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,14 +17,19 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from opbuild.ops.attention import Attention
-from opbuild.ops.attention.triton import kernels
 from opbuild.ops.attention.triton.dispatch import TritonKernels
-from opbuild.ops.attention.triton.variants import MASK_DTYPES, declare_attend, declare_combine
+from opbuild.ops.attention.triton.kernels import entries
+from opbuild.ops.attention.triton.variants import MASK_DTYPES, declare
 from opbuild.ops.gpu import Gpu
+from tests.ops.attention import harness
 
-POINTEES = {name: dtype for dtype, name in MASK_DTYPES.items()} | {"u8": torch.uint8}
+POINTEES = {name: dtype for dtype, name in MASK_DTYPES.items()} | {
+    "u8": torch.uint8,
+    "i32": torch.int32,
+}
 SCALARS = {
     "i32": (np.int32, tl.int32),
+    "u32": (np.uint32, tl.uint32),
     "i64": (np.int64, tl.int64),
     "fp32": (np.float32, tl.float32),
 }
@@ -42,10 +49,10 @@ class Interpreted:
     """Stands in for a compiled kernel, and holds each launch to what its variant declares."""
 
     def __init__(self, function, signature, constants, options):
-        self.function = getattr(kernels, function)
+        self.function = getattr(entries, function)
         self.signature, self.constants = signature, constants
-        if "PRECISION" in constants:  # The interpreter multiplies in float32, whatever it says.
-            constants["PRECISION"] = "ieee"
+        if "DEPENDENT" in constants:  # The interpreter has no PTX, and runs one kernel at a time.
+            constants["DEPENDENT"] = 0
 
     def prepare(self, device, grid, **scalars):
         pointers = [n for n in self.function.arg_names if self.signature.get(n, "")[:1] == "*"]
@@ -67,8 +74,7 @@ class Interpreted:
 
 def interpreted_attention(capability=90, multiprocessors=132):
     back_end = TritonKernels(
-        lambda capability, variant: Interpreted(**declare_attend(variant)),
-        lambda capability, dtype: Interpreted(**declare_combine(dtype)),
+        lambda capability, variant: Interpreted(*declare(variant)),
         lambda device: Gpu(capability, multiprocessors),
     )
     return Attention("interpreter", back_end)
@@ -92,17 +98,49 @@ def mend_loop_bounds():
     interpreter._patch_lang_tensor = mended
 
 
+def accept_any_precision():
+    """The interpreter multiplies in float32 whatever it is told, but refuses some names."""
+    builder = interpreter.interpreter_builder
+    names = (*builder.options.allowed_dot_input_precisions, "bf16x6")
+    builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=names)
+
+
+def patch_once_a_launch():
+    """The interpreter patches all of Triton's language again at each call of a device function."""
+    patch, launch, done = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def once(function):
+        if function.__module__ not in done:
+            done.add(function.__module__)
+            return patch(function)
+
+    def afresh(*arguments, **named):
+        done.clear()
+        return launch(*arguments, **named)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = once, afresh
+
+
 def main(path):
-    """Replace a file's {name: (call, capability, far dimension)} by {name: (kernel, result)}."""
+    """Replace a file's {name: (call, capability, far dimension)} by {name: (kernel, result)}.
+
+    For a `Case`, those are the kernels of both directions, and the results with their gradients.
+    """
     results = {}
-    for name, (call, capability, far) in torch.load(path).items():
+    for name, (call, capability, far) in torch.load(path, weights_only=False).items():
+        op = interpreted_attention(capability)
+        if isinstance(call, harness.Case):
+            got = harness.results(partial(harness.call, op), call)
+            results[name] = " ".join(plan.kernel.name for plan in op._plans.values()), got
+            continue
         if far is not None:
             call = [spread_out(x, far) if isinstance(x, torch.Tensor) else x for x in call]
-        op = interpreted_attention(capability)
         results[name] = op.kernel_name(*call), op.attention(*call)
     torch.save(results, path)
 
 
 if __name__ == "__main__":
     mend_loop_bounds()
+    accept_any_precision()
+    patch_once_a_launch()
     main(sys.argv[1])
