@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from opbuild import settings
+from opbuild.errors import InputError
 
 HOPPER = 90
 
@@ -25,6 +26,12 @@ class Gpu(NamedTuple):
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
-    facts = torch.cuda.get_device_properties(device)
+    try:
+        facts = torch.cuda.get_device_properties(device)
+    except ValueError:
+        raise InputError(
+            f"This op was loaded for a GPU, and its tensors are on {device}. Move them with "
+            ".to('cuda'), or load the op for their device."
+        ) from None
     capability = 0 if torch.version.hip else facts.major * 10 + facts.minor
     return Gpu(capability, facts.multi_processor_count)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import opbuild
 from opbuild import TensorMap
+from opbuild.builders.cuda.spatial_inference import SpatialInferenceBuilder
 from opbuild.errors import InputError
 from tests import ROOT
 from tests.cuda.conftest import SampleBuilder
@@ -163,3 +164,9 @@ def test_the_manuals_examples_run_with_no_compiler_in_reach(tmp_path):
     environment = os.environ | {"PATH": "", "CXX": "none", "CUDA_HOME": "/none"}
     command = [sys.executable, "scale_op.py"]
     assert subprocess.check_output(command, cwd=tmp_path, env=environment) == b"right\n"
+
+
+def test_a_built_in_op_for_the_gpu_refuses_tensors_on_the_host():
+    x = torch.ones(1, 32, 4, 4)
+    with pytest.raises(InputError, match="cpu"):
+        SpatialInferenceBuilder().load().group_norm(x, 4)
