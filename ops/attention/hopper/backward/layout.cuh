@@ -108,9 +108,10 @@ constexpr int kValuesAt = kKeysAt + kKeyStages * kKeyBytes;
 constexpr int kQueriesAt = kValuesAt + kKeyStages * kKeyBytes;
 constexpr int kGradientsAt = kQueriesAt + kStages * kQueryBytes;  // dO.
 constexpr int kSlotsAt = kGradientsAt + kStages * kQueryBytes;
-constexpr int kOutboxesAt = kSlotsAt + kSlots * kSlotBytes;
-constexpr int kStatisticsAt = kOutboxesAt + 4 * kOutboxes * kOutboxBytes;
-constexpr int kStepsAt = kStatisticsAt + kStages * kStatisticsBytes;
+// Not last: compute-sanitizer takes the wgmma that reads these to read twice as many bytes.
+constexpr int kStatisticsAt = kSlotsAt + kSlots * kSlotBytes;
+constexpr int kOutboxesAt = kStatisticsAt + kStages * kStatisticsBytes;
+constexpr int kStepsAt = kOutboxesAt + 4 * kOutboxes * kOutboxBytes;
 constexpr int kBlocksAt = kStepsAt + kStages * sizeof(Step);
 constexpr int kLoaderAt = kBlocksAt + kBlockRecords * sizeof(Block);
 constexpr int kLoaderBytes = 192;
@@ -122,7 +123,7 @@ constexpr int kKeyPairs = kStepPairs + kStages;
 constexpr int kSlotPairs = kKeyPairs + kKeyStages;
 constexpr int kPairs = kSlotPairs + kSlots;
 constexpr int kBytes = kBarriersAt + 16 * kPairs;
-static_assert(kBytes <= 227 * 1024);
+static_assert(kBytes <= 227 * 1024 && kOutboxesAt % 1024 == 0);
 
 DEVICE uint32_t shared(int offset) {
   // The mask drops the block's rank in its cluster, which would be read again in every loop.
