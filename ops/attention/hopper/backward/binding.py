@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 from opbuild.cuda.launch import LATE, TensorMap
 from opbuild.ops.attention.hopper.backward.tiling import ROWS, Launch, head_tiles
@@ -70,7 +70,8 @@ def _prepare(module: Any, backward: Backward, launch: Launch) -> Start:
         "tile_blocks": _tiles(p),
     }
     grid, threads = _tiles(p) + _mask_blocks(p, launch), module.constants["kPassThreads"]
-    return module.prepare_kernel.configure(grid, threads, dependent=True).bind(p.device, arguments)
+    launcher = module.prepare_kernel.configure(grid, threads, dependent=True)
+    return cast(Start, launcher.bind(p.device, arguments))
 
 
 def _finish(module: Any, backward: Backward, launch: Launch) -> Start:
@@ -88,11 +89,10 @@ def _finish(module: Any, backward: Backward, launch: Launch) -> Start:
         "tile_blocks": tiles,
     }
     keys = launch.split_units * launch.unit_blocks * launch.tiling.keys
-    grid, threads = (
-        tiles + keys // module.constants["kPartialRows"],
-        module.constants["kPassThreads"],
-    )
-    return module.finish_kernel.configure(grid, threads, dependent=True).bind(p.device, arguments)
+    grid = tiles + keys // module.constants["kPartialRows"]
+    threads = module.constants["kPassThreads"]
+    launcher = module.finish_kernel.configure(grid, threads, dependent=True)
+    return cast(Start, launcher.bind(p.device, arguments))
 
 
 def _maps(backward: Backward, launch: Launch) -> dict[str, TensorMap]:

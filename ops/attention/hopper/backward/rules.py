@@ -14,10 +14,12 @@ from opbuild.ops.attention.protocol import UNBOUNDED, Backward, Problem
 
 _BYTES_PER_MICROSECOND = 3.5e6
 _KERNEL_MICROSECONDS = 2.0
+# How much of L2 is still there when an owner comes back to its tiles.
+_REUSED_BYTES = 12e6
 # Partial results may take this much, or as much as dQ does in fp32.
 _PARTIAL_BYTES = 128 << 20
 # A deterministic call is left to Triton where owning dQ would take this many times as long.
-_DETERMINISM_COSTS_AT_MOST = 2.0
+_DETERMINISM_COSTS_AT_MOST = 2.5
 
 
 def tiling_for(width: int) -> Tiling:
@@ -74,15 +76,15 @@ def options(p: Problem, tiling: Tiling, workers: int) -> Iterator[tuple[float, L
 def _time(p: Problem, launch: Launch, workers: int, steps: float) -> float:
     """Microseconds for the busiest worker and the passes, fitted to measurements."""
     tiling = launch.tiling
-    step = (max(tiling.width, 40) + 12) / (84 if tiling.parted else 73)
+    mean = _queries(p) / (p.batch * p.heads * p.q_len)
 
     def share(parts: int) -> float:
+        step = _step(p, launch, min(workers, launch.shares), mean * p.q_len / parts)
         return launch.unit_blocks * step * (steps / parts + 0.5 * (parts > 1) + 1.5)
 
     wholes, pieces = launch.units - launch.split_units, launch.split_units * launch.parts
     if p.packed:
         # Shares are shorter than the longest sequence's, and half of one is left over at the end.
-        mean = _queries(p) / (p.batch * p.heads * p.q_len)
         fill = (1 + mean) / 2 * (mean if launch.owned else 1)
         busy = fill * (wholes * share(1) + pieces * share(launch.parts)) / workers
         time = max(busy + share(launch.parts) / 2, share(1 if wholes else launch.parts))
@@ -92,6 +94,20 @@ def _time(p: Problem, launch: Launch, workers: int, steps: float) -> float:
     # Shared sums are cleared, read and rounded: 10 bytes for each element.
     moved = 2 * launch.partial_bytes + (0 if launch.owned else 10 * _queries(p) * tiling.width)
     return time + moved / _BYTES_PER_MICROSECOND + _KERNEL_MICROSECONDS * bool(moved)
+
+
+def _step(p: Problem, launch: Launch, workers: int, rows: float) -> float:
+    """Microseconds for one tile and one block, where a share has `rows` queries of each head."""
+    tiling = launch.tiling
+    step = (max(tiling.width, 40) + 12) / (84 if tiling.parted else 73)
+    if not launch.owned or launch.unit_blocks == 1:
+        return step
+    # No other worker brings an owner's tiles into L2. Q, dO and the sums take 8 bytes an element
+    # there, and a miss moves 12. Each pass over dQ also waits for its sums.
+    elements = workers * tiling.width
+    missed = 1 - _REUSED_BYTES / (8 * elements * rows * (p.heads // p.kv_heads))
+    waits = 1.5 if tiling.pass_width < tiling.width else 1.05
+    return max(step * waits, missed * 12 * ROWS * elements / _BYTES_PER_MICROSECOND)
 
 
 def _queries(p: Problem) -> int:

@@ -52,6 +52,11 @@ def test_few_keys_for_many_queries_still_fill_the_gpu():
     assert launch_of(request(2, 8, 4096, 77, 40)).shares > 0.8 * MULTIPROCESSORS
 
 
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_long_heads_are_shared_however_many_they_are(head_dim):
+    assert not launch_of(request(33, 16, 2048, 2048, head_dim)).owned
+
+
 def test_causal_blocks_go_in_pairs_but_those_of_a_window_do_not():
     assert launch_of(request(1, 8, 8192, 8192, 128, causal=True)).unit_blocks == 2
     assert launch_of(request(1, 8, 8192, 8192, 128, causal=True, window=(999, 0))).unit_blocks == 1
