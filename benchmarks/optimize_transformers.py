@@ -80,7 +80,13 @@ def load(name, caches, tiny, hopper):
     _subject.inputs = architectures.example_inputs(name, device, tiny)
     _subject.other_inputs = architectures.example_inputs(name, device, tiny, other_size=True)
     _subject.models = {}
-    opbuild.get_accelerator().empty_cache()
+    accelerator = opbuild.get_accelerator()
+    accelerator.empty_cache()
+    # Holes that the construction left between the weights would hide the activations' memory.
+    if accelerator.memory_reserved() > 1.05 * accelerator.memory_allocated():
+        _subject.stock.cpu()
+        accelerator.empty_cache()
+        _subject.stock.to(device)
 
 
 def reference():
