@@ -88,6 +88,7 @@ def generate(pipe, family, task="", steps=3, batch=1, length=5, **options):
         mask = torch.arange(length).expand(batch, -1)
         given["prompt_embeds_mask"] = (mask < length - 1).long()
         given["negative_prompt_embeds_mask"] = (mask < 2).long()
+    given = {k: v.to(device) if isinstance(v, torch.Tensor) else v for k, v in given.items()}
     picture = noise(1, 3, side, side).sigmoid()
     given |= {
         "ControlNet": {"control_image": picture},
@@ -96,7 +97,6 @@ def generate(pipe, family, task="", steps=3, batch=1, length=5, **options):
             "image": picture,
         },
     }.get(task, {})
-    given = {k: v.to(device) if isinstance(v, torch.Tensor) else v for k, v in given.items()}
     generator = torch.manual_seed(1)  # SD 3 encodes a control image with the global one.
     options = given | {"output_type": "pt"} | options
     return pipe(num_inference_steps=steps, generator=generator, return_dict=False, **options)[0]
