@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opbuild.cuda.launch import LATE, TensorMap
+from opbuild.cuda.launch import LATE
 from opbuild.ops.attention.hopper.rules import is_banded, mask_rows, tile_count
+from opbuild.ops.attention.hopper.tensor_maps import lead, map_of
 from opbuild.ops.attention.hopper.tiling import Launch, Tiling, ceil_div
-from opbuild.ops.attention.protocol import NO_EXTRAS, Extras, Problem, Strides
+from opbuild.ops.attention.protocol import NO_EXTRAS, Extras, Problem
 from opbuild.ops.divisor import divisor
+from opbuild.ops.pointers import address
 
 
 class _Table(NamedTuple):
@@ -43,11 +45,12 @@ def bind(module: Any, p: Problem, launch: Launch) -> Callable[..., None]:
 
     plain = not p.options and p.mask_dtype is None
     q_len, kv_len = p.packed or (p.q_len, p.kv_len)
+    queries, keys = (p.head_dim, q_len, p.heads), (p.head_dim, kv_len, p.kv_heads)
     maps = {
-        "q": _map(p, p.q_strides, p.heads, q_len, tiling.panel, tiling.rows),
-        "k": _map(p, p.k_strides, p.kv_heads, kv_len, tiling.panel, tiling.keys),
-        "v": _map(p, p.v_strides, p.kv_heads, kv_len, tiling.panel, tiling.keys),
-        "out": _map(p, p.out_strides, p.heads, q_len, tiling.panel, 16),
+        "q": map_of(p, queries, p.q_strides, (tiling.panel, tiling.rows)),
+        "k": map_of(p, keys, p.k_strides, (tiling.panel, tiling.keys)),
+        "v": map_of(p, keys, p.v_strides, (tiling.panel, tiling.keys)),
+        "out": map_of(p, queries, p.out_strides, (tiling.panel, 16)),
     }
     pointers = dict.fromkeys(("partials", "flags"), LATE if scratch_size or not plain else None)
     pointers |= dict.fromkeys(("table", "lse", "sinks", "seed"), None if plain else LATE)
@@ -71,10 +74,7 @@ def bind(module: Any, p: Problem, launch: Launch) -> Callable[..., None]:
         return with_scratch if scratch_size else whole
 
     fill = table.fill
-    # The map of packed sequences starts a whole tensor's rows early: see `place` in layout.cuh.
-    q_lead, k_lead, v_lead, out_lead = (
-        m.sizes[1] * m.strides[0] if p.packed else 0 for m in maps.values()
-    )
+    q_lead, k_lead, v_lead, out_lead = (lead(p, tensor_map) for tensor_map in maps.values())
 
     def with_options(
         q: Tensor,
@@ -85,37 +85,16 @@ def bind(module: Any, p: Problem, launch: Launch) -> Callable[..., None]:
         extras: Extras = NO_EXTRAS,
     ) -> None:
         scratch = q.new_empty(scratch_size) if scratch_size else None
-        at = _address(scratch)
+        at = address(scratch)
         if fill is not None:
             fill(mask, extras, at + table_at)
         start(
             q.data_ptr() - q_lead, k.data_ptr() - k_lead, v.data_ptr() - v_lead,
             out.data_ptr() - out_lead, at, at + flags_at, at + table_at,
-            _address(extras.lse), _address(extras.sinks), _address(extras.seed),
+            address(extras.lse), address(extras.sinks), address(extras.seed),
         )  # fmt: skip
 
     return with_options
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _map(
-    p: Problem, strides: Strides, heads: int, rows: int, panel: int, box_rows: int
-) -> TensorMap:
-    batch_bytes, head_bytes, row_bytes = (2 * stride for stride in strides[:3])
-    row_bytes = row_bytes or 16
-    last, last_bytes = (rows + 1, row_bytes) if p.packed else (p.batch, batch_bytes)
-    return TensorMap(
-        LATE,
-        p.dtype,
-        (p.head_dim, rows, heads, last),
-        (row_bytes, head_bytes, last_bytes),
-        (panel, box_rows, 1, 1),
-        swizzle=2 * panel,
-        promotion=128,
-    )
 
 
 def _numbers(p: Problem, launch: Launch, table: _Table) -> dict[str, Any]:

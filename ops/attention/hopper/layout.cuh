@@ -133,9 +133,7 @@ constexpr int kNoTask = 8;     // The one before turned out to be the last.
 
 DEVICE bool is_task(int flags) { return !kDealt || !(flags & kNoTask); }
 
-// TMA's coordinates for a row of a sequence. The map of packed sequences has a last dimension that
-// moves its rows along, so that they end where the sequence does: TMA then reads zeros after the
-// sequence, and writes nothing there.
+// TMA's coordinates for a row of a sequence. tensor_maps.py explains those of packed ones.
 struct Place {
   int row, head, batch;
 };

@@ -8,8 +8,9 @@ from functools import cache
 
 import torch
 
+from opbuild.ops.attention.hopper.tensor_maps import addressable
 from opbuild.ops.attention.hopper.tiling import Features, Launch, Tiling, ceil_div
-from opbuild.ops.attention.protocol import UNBOUNDED, Problem, Strides
+from opbuild.ops.attention.protocol import UNBOUNDED, Problem
 
 # Decoding is Triton's, whose tiles hold a whole group of heads; ours would be nearly empty.
 _FEWEST_QUERIES = 16
@@ -58,7 +59,7 @@ def family(head_dim: int) -> tuple[Tiling, ...]:
             Tiling(width, 128, 2, 4, held_steps=steps, overlap=True, joint=True),
             Tiling(width, 80, 1, 4, overlap=True),
         )
-    return (Tiling(width, 80, 4, 4, joint=True),)
+    return (Tiling(width, 80, 4, 4, joint=True, multicast=True),)
 
 
 def choose(problem: Problem, multiprocessors: int) -> Launch | None:
@@ -197,10 +198,10 @@ def _supported(p: Problem) -> bool:
         and 1e-10 < (p.softcap or 1) < 1e10
         and p.heads * (q_len + p.batch if p.packed else q_len * p.batch) < 2**30
         and max(q_len, kv_len) < 2**27
-        and _addressable(p.q_strides, q_len)
-        and _addressable(p.k_strides, kv_len)
-        and _addressable(p.v_strides, kv_len)
-        and _addressable(p.out_strides, q_len)
+        and addressable(p.q_strides, q_len)
+        and addressable(p.k_strides, kv_len)
+        and addressable(p.v_strides, kv_len)
+        and addressable(p.out_strides, q_len)
     )
 
 
@@ -213,10 +214,3 @@ def _table_fits(p: Problem) -> bool:
 def mask_rows(p: Problem) -> tuple[int, int]:
     """For how many sequences, and heads, a mask over keys differs."""
     return p.batch if p.mask_strides[0] else 1, p.heads if p.mask_strides[1] else 1
-
-
-def _addressable(strides: Strides, rows: int) -> bool:
-    """TMA needs adjacent columns, and other steps in multiples of 16 bytes."""
-    batch, head, row, column = strides
-    steps = batch | head | row
-    return column == 1 and steps % 8 == 0 and steps < 2**39 and (row > 0 or rows == 1)

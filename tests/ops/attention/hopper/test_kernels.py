@@ -105,12 +105,16 @@ def test_every_division_of_the_work_matches_float64(hopper, head_dim):
 
 @each_dtype
 @pytest.mark.parametrize("head_dim", [40, 64, 128, 512])
-@pytest.mark.parametrize("kind", ["normal", "peaked", "rising", "falling", "spike", "offset"])
+@pytest.mark.parametrize(
+    "kind", ["normal", "peaked", "spread", "rising", "falling", "spike", "offset"]
+)
 def test_error_is_at_most_twice_torchs(hopper, kind, head_dim, dtype):
     q, k, v, *_ = call_of(1, 3, 333, 3001, head_dim, dtype=dtype)
     ramp = torch.linspace(0.1, 12, k.size(2), device="cuda", dtype=dtype)[:, None]
     if kind == "peaked":
         q *= 6
+    elif kind == "spread":
+        q *= 20
     elif kind == "rising":
         k *= ramp
     elif kind == "falling":

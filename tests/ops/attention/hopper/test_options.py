@@ -73,7 +73,7 @@ def test_masks_and_windows_match_float64_however_the_work_is_divided(hopper, div
         check_forward(Forced(hopper, division=division), case)
 
 
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [40, 64, 128])
 @pytest.mark.parametrize("mask", [None, "keys"])
 def test_twins_match_float64(hopper, mask, head_dim):
     for q_len, kv_len in [(100, 50), (600, 333), (1300, 1100)]:
