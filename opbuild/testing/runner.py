@@ -14,7 +14,14 @@ import torch
 from opbuild.errors import InputError
 from opbuild.plugin import entry_points, selection
 from opbuild.plugin.accelerator import Accelerator
-from opbuild.testing import device_checks, graph_checks, memory_checks, op_checks, stream_checks
+from opbuild.testing import (
+    device_checks,
+    graph_checks,
+    memory_checks,
+    op_checks,
+    stream_checks,
+    video_checks,
+)
 from opbuild.testing.verdicts import Failed, Skipped, blaming
 
 __all__ = ["Result", "check_names", "run_checks"]
@@ -44,6 +51,7 @@ _CHECKS: dict[str, Callable[[Accelerator], str | None]] = {
     "ops.inference": op_checks.inference,
     "ops.spatial_inference": op_checks.spatial,
     "ops.diffusion_transformer": op_checks.diffusion_transformer,
+    "ops.video": video_checks.video,
     "ops.deepcompile": op_checks.deepcompile,
 }
 

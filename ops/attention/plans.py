@@ -150,7 +150,7 @@ class Planner(Op[Kernels]):
         try:
             signature = (
                 _signature(q, k, v, mask), _signature_of(extras), options, wanted,
-                out.stride(), d_out.stride(), (out.data_ptr() | d_out.data_ptr()) & 15,
+                out.stride(), d_out.stride(), out.data_ptr() & 15, d_out.data_ptr() & 15,
                 extras.lse is None, d_lse is None, _is_deterministic(),
             )  # fmt: skip
         except _NOT_TENSORS:

@@ -12,6 +12,7 @@ from opbuild.errors import UnsupportedError
 from opbuild.ops.attention import Attention, Kernel, reference
 from opbuild.ops.attention.checks import Options
 from tests.ops.attention import harness
+from tests.ops.attention.cases import strided
 from tests.ops.attention.harness import check, compare, make_case, make_packed, results
 
 EVERYTHING = {"window": (20, 0), "softcap": 5.0, "sinks": True, "dropout": 0.2, "kv_heads": 1}
@@ -95,6 +96,15 @@ def test_saved_tensors_may_come_back_with_other_strides(op, device):
     case = everything(device)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t):
         check(op, case)
+
+
+@pytest.mark.parametrize("layout", ["offset", "stepped", "transposed", "padded"])
+def test_the_results_gradient_may_have_any_layout(op, device, layout):
+    leaves = list(harness.leaves(make_case(dtype=torch.bfloat16, device=device)).values())[:3]
+    out = op.attention(*leaves)
+    d_out = torch.randn_like(out)
+    wanted = torch.autograd.grad(out, leaves, d_out, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(out, leaves, strided(d_out, layout)), wanted)
 
 
 def test_autocast_gives_gradients_in_the_inputs_own_dtype(op, device):
