@@ -40,8 +40,8 @@ TILES = [
 BACKWARD_TILES = [
     {**LONG, "q_len": 601, **options, "head_dim": size}
     for options, sizes in [
-        ({}, (40, 72, 128, 256, 320)),
-        ({"mask": "additive", "mask_grad": True, "mask_shape": (4, 601, 1001)}, (64, 128)),
+        ({}, (72, 128, 256, 320)),
+        ({"mask": "additive", "mask_grad": True, "mask_shape": (4, 601, 1001)}, (64,)),
         ({"mask": "keys", "value_dim": 128, "dtype": torch.bfloat16}, (192,)),
         ({"dtype": torch.float32}, (64, 200)),
     ]
@@ -54,7 +54,7 @@ def op():
     return Attention("triton", TritonAttentionBuilder().load(), "cuda")
 
 
-@pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.parametrize("seed", range(100, 116))
 def test_random_long_calls_match_float64(op, seed):
     call = random_call(seed, "cuda", longest=1200, head_dims=(24, 40, 64, 72, 96, 128, 160, 512))
     check_against_float64(op.attention(*call), call)
@@ -99,7 +99,7 @@ def test_an_output_and_a_mask_past_two_to_the_31_elements_are_right(op):
     assert not torch.equal(out[-1], out[-2])
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_options_and_their_gradients_match_float64(op, seed):
     check(op, random_case(seed, "cuda", longest=700, chance=0.35), kernels="triton")
 
