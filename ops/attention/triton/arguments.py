@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -46,8 +47,12 @@ def address(tensor: Tensor | None) -> int:
 
 
 def strides(name: str, steps: tuple[int, ...]) -> dict[str, int]:
-    names = f"{name}_batch", f"{name}_head", f"{name}_row", f"{name}_column"
-    return dict(zip(names, steps, strict=False))
+    return dict(zip(_stride_names(name), steps, strict=False))
+
+
+@cache
+def _stride_names(name: str) -> tuple[str, ...]:
+    return f"{name}_batch", f"{name}_head", f"{name}_row", f"{name}_column"
 
 
 def result_strides(p: Problem, name: str, steps: Strides) -> dict[str, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -87,6 +87,8 @@ def bundled(capability: int) -> list[Variant | Helper]:
     return list(dict.fromkeys(found))
 
 
+# Decoding plans again at each step, since its keys grow.
+@cache
 def forward_variant(capability: int, traits: Traits) -> Variant:
     variant = _variant(capability, "folded" if traits.folded else "forward", traits)
     return variant._replace(dependent=int(capability >= HOPPER))
@@ -127,7 +129,7 @@ def _traits(p: Problem, strides: Iterable[Strides], forward: bool) -> list[Trait
     elif forward and p.kv_len <= _FEW_KEYS and mask in ("none", "keys"):
         kind = "short"
     folded = kind == "few" or (folded and group > 1)
-    options = "_".join(name for name in OPTIONS if name in p.options) or "none"
+    options = "_".join(name for name in OPTIONS if getattr(p, name)) or "none"
     mask_dtype = MASK_DTYPES[p.mask_dtype or torch.bool]
     best = Traits(dtype, p.head_dim, p.value_dim, kind, mask, mask_dtype, align, options, folded)
     found = [best]
