@@ -146,7 +146,7 @@ PACKED += with_backward(PACKED)
 # Calls that are easy to be slow at.
 AWKWARD = [
     Shape("VAE 1024 px", 1, 1, 16384, 16384, 512, dtype="fp32"),
-    Shape("Gemma prefill", 1, 16, 2048, 2048, 256, causal=True, kv_heads=8, dtype="fp32"),
+    Shape("Gemma 7B prefill", 1, 16, 2048, 2048, 256, causal=True, dtype="fp32"),
     Shape("SD 1.5 self", 2, 8, 256, 256, 160, dtype="fp32"),
     Shape("Ragged full mask", 2, 16, 1001, 1001, 64, mask="full"),
     Shape("Ragged full mask", 1, 24, 2077, 2077, 128, mask="full"),

@@ -94,12 +94,10 @@ class CudaKernels:
 
     def _first(self, hopper: Any, method: str, p: Problem, request: object) -> Kernel | None:
         kernel: Kernel | None = None
-        if self._gpu(p.device).is_hopper and hasattr(hopper, method):
+        if hopper is not None and self._gpu(p.device).is_hopper:
             family = (method, p.head_dim, p.dtype, p.options, p.mask_dtype)
             kernel = self._if_buildable(family, partial(getattr(hopper, method), request))
-        if kernel is None and hasattr(self._triton, method):
-            kernel = getattr(self._triton, method)(request)
-        return kernel
+        return kernel or getattr(self._triton, method)(request)
 
     def _if_buildable(self, family: Hashable, build: Callable[[], T]) -> T | None:
         """A bundle holds only some families, and where nothing may compile, Triton has the rest."""
