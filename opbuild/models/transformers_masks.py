@@ -187,5 +187,5 @@ class _LazyMask(Tensor):
             self.dense = dense
         return dense
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyMask({list(self.shape)}, causal={self.causal}, window={self.left, self.right})"

@@ -85,7 +85,7 @@ class _Eager(torch.autograd.Function):
 
 
 # Function.apply only adds what torch.func needs, and that takes the other way.
-eager: Any = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+eager: Any = super(torch.autograd.Function, _Eager).apply
 
 
 def _op(name: str, schema: str, run: Any, fake: Any, backward: Any, remember: Any = None) -> Any:

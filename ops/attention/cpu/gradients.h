@@ -12,6 +12,8 @@
 // apart.
 #pragma once
 
+#include <cmath>
+
 #include "panel.h"
 
 namespace attention {
@@ -96,6 +98,7 @@ class Chunk {
     weights_ = scratch.take(block), d_scores_ = scratch.take(block), spare_ = scratch.take(block);
     fill_rows(p, b, kv_head, first, count, rows_);
     pack(g, first);
+    renormalise(first);
     std::fill_n(dq_.data, round_up(p.head_dim, kLanes) * width_, 0.0f);
   }
 
@@ -105,18 +108,12 @@ class Chunk {
   // Takes a block of keys as far as dq. False if it is hidden from every row.
   bool differentiate(int64_t key, int keys, bool for_mask) {
     if (!narrow(key, keys)) return false;
-    const Row* rows = rows_ + from_;
     const int width = round_up(seeing_, kLanes), size = seen_.keys * width;
-    pack_block(p_.k, key, p_.head_dim, keys_), pack_block(p_.v, key, p_.value_dim, values_);
-    const bool biased = seen_.biased && !p_.softcap;
-    if (seen_.biased) write_bias(p_.mask, rows, width, key, seen_.keys, biased ? weights_ : spare_);
-    gemm({keys_.data, keys_.step, 1}, q_.from(0, from_), {weights_, width}, seen_.keys, width,
-         p_.head_dim, biased);
+    score(key, width);
+    pack_block(p_.v, key, p_.value_dim, values_);
     gemm({values_.data, values_.step, 1}, d_out_.from(0, from_), {d_scores_, width}, seen_.keys,
          width, p_.value_dim, false);
-    if (p_.softcap) cap(size);
-    hide_outside_band(rows, width, key, seen_.keys, weights_);
-    if (p_.seed || p_.softcap || for_mask) {
+    if (p_.seed || p_.softcap || for_mask || renormalised_) {
       weigh_with_options(key, width);
     } else {
       weigh(width);
@@ -210,6 +207,41 @@ class Chunk {
     std::fill(to.from(seen_.keys, 0).data, to.from(round_up(seen_.keys, kTileRows), 0).data, 0.0f);
   }
 
+  // Leaves a block's scores in `weights_`.
+  void score(int64_t key, int width) {
+    const Row* rows = rows_ + from_;
+    pack_block(p_.k, key, p_.head_dim, keys_);
+    const bool biased = seen_.biased && !p_.softcap;
+    if (seen_.biased) write_bias(p_.mask, rows, width, key, seen_.keys, biased ? weights_ : spare_);
+    gemm({keys_.data, keys_.step, 1}, q_.from(0, from_), {weights_, width}, seen_.keys, width,
+         p_.head_dim, biased);
+    if (p_.softcap) cap(seen_.keys * width);
+    hide_outside_band(rows, width, key, seen_.keys, weights_);
+  }
+
+  // A huge lse, as when a mask gives every key of a row the lowest float, has no digits left for
+  // the sum. Such a row's weights are summed again, to be divided by that.
+  void renormalise(int64_t first) {
+    const auto huge = [](float lse) { return std::abs(lse) > 1024 && lse != kInfinity; };
+    std::fill_n(shares_, width_, 1.0f);
+    renormalised_ = std::any_of(lse_, lse_ + count_, huge);
+    if (!renormalised_) return;
+    float totals[kMaxChunkRows] = {};
+    for (int64_t key = key_begin(); key < key_end(); key += kKeyBlock) {
+      if (!narrow(key, std::min<int64_t>(kKeyBlock, key_end() - key))) continue;
+      const int width = round_up(seeing_, kLanes);
+      score(key, width);
+      for (int i = 0; i < seen_.keys * width; i += kLanes) {
+        const int r = from_ + i % width;
+        store(totals + r, load(totals + r) + weight_of(load(weights_ + i), load(lse_ + r)));
+      }
+    }
+    for_rows(p_, kv_head_, first, count_, [&](int r, int64_t h, int64_t) {
+      const float total = totals[r] + (p_.sinks ? std::exp(p_.sinks[h] - lse_[r]) : 0.0f);
+      if (huge(lse_[r]) && total > 0) shares_[r] = 1 / total;
+    });
+  }
+
   // Leaves the cap's derivative where the mask was.
   void cap(int size) {
     for (int i = 0; i < size; i += kLanes) {
@@ -239,7 +271,8 @@ class Chunk {
   // It also leaves the mask's gradient in `spare_`. Without dropout, every factor is 1.
   __attribute__((noinline)) void weigh_with_options(int64_t key, int width) {
     for_dropout(p_, rows_ + from_, width, key, seen_.keys, [&](int i, int r, Vec factor) {
-      const Vec weight = weight_of(load(weights_ + i), load(lse_ + from_ + r));
+      const Vec weight =
+          weight_of(load(weights_ + i), load(lse_ + from_ + r)) * load(shares_ + from_ + r);
       const Vec d_score = weight * (load(d_scores_ + i) * factor - load(delta_ + from_ + r));
       store(weights_ + i, weight * factor);
       store(d_scores_ + i, (p_.softcap ? d_score * load(spare_ + i) : d_score) * p_.scale);
@@ -253,7 +286,8 @@ class Chunk {
   Row rows_[kMaxChunkRows];
   Row others_[kMaxChunkRows];  // With d_out for the query, and dq for the result.
   float* d_mask_[kMaxChunkRows];
-  alignas(64) float lse_[kMaxChunkRows], delta_[kMaxChunkRows];
+  alignas(64) float lse_[kMaxChunkRows], delta_[kMaxChunkRows], shares_[kMaxChunkRows];
+  bool renormalised_ = false;
   Lines q_rows_, d_out_rows_, keys_, values_;  // By row or key.
   Lines q_, d_out_, dq_;                       // By element of the head.
   float *weights_, *d_scores_, *spare_;

@@ -127,6 +127,13 @@ def test_threads_share_out_options_and_gradients_and_repeat_their_bits(op, threa
     torch.testing.assert_close(second, first, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("bias", [-1e30, torch.finfo(torch.float32).min])
+def test_a_row_whose_keys_all_have_a_huge_bias_gets_its_true_gradients(op, bias):
+    case = harness.make_case(1, 2, 40, 150, 16, mask="additive", mask_grad=True, window=(None, 70))
+    case.mask[:, :, 3::7] = bias
+    harness.check(op, case)
+
+
 def test_a_cap_is_accurate_over_the_range_of_tanh(attention):
     x = torch.logspace(-6, 2, 4096).view(-1, 32, 1, 1) * torch.tensor([1, -1] * 16).view(32, 1, 1)
     one = torch.ones(1, 1, 1, 1)

@@ -101,9 +101,11 @@ def test_a_sink_of_minus_infinity_changes_nothing(op, device):
     check(op, case)
 
 
-def test_a_row_filled_with_the_lowest_number_has_finite_gradients(op, device):
-    case = make_case(dtype=torch.bfloat16, device=device, mask="additive")
-    case.mask[:, :, 3] = torch.finfo(torch.bfloat16).min
+@pytest.mark.parametrize("queries", [37, 1])
+def test_rows_filled_with_the_lowest_number_have_finite_gradients(op, device, queries):
+    shape = (2, 1, queries, 53)
+    case = make_case(dtype=torch.bfloat16, device=device, mask="additive", mask_shape=shape)
+    case.mask[1] = torch.finfo(torch.bfloat16).min
     got = harness.results(lambda *arguments: harness.call(op, *arguments), case)
     assert all(t.isfinite().all() for t in got.values())
 
