@@ -6,7 +6,7 @@
 // schedules and loads (loader.cuh). They meet only at mbarriers, so the tensor cores work for some
 // while others do their arithmetic.
 //
-// What bounds it: shared memory's bandwidth, and then power.
+// What bounds it: shared memory's bandwidth for wide heads, and a step's latency for narrow ones.
 #include "keys.cuh"
 #include "passes.cuh"
 #include "queries.cuh"
