@@ -88,9 +88,11 @@ def test_wide_models_are_as_exact_and_a_new_size_compiles_nothing(name, widths, 
 def test_tiling_and_slicing(name, device, convolutions):
     stock, ours = twins(name, device)
     for vae in stock, ours:
-        vae.enable_tiling(32, 32, 16, 16)
+        vae.enable_tiling(48, 48, 32, 32)
         vae.enable_slicing()
-    agree(stock, ours, batch=2, frames=5, height=16, width=48 * (1 + (name == "wan2.2")))
+    # No tile is a single latent pixel, on which the stock attention raises on a GPU.
+    scale = stock.spatial_compression_ratio
+    agree(stock, ours, batch=2, frames=5, height=2 * scale, width=8 * scale)
     assert convolutions
 
 
