@@ -23,6 +23,7 @@ from opbuild.models.inference.masks import over_scores
 from opbuild.models.inference.parallel import rank_in
 from opbuild.models.inference.projections import device_of
 from opbuild.models.inference.quantize import LEVELS, quantize
+from opbuild.models.inference.refusal import without_backward
 from opbuild.models.inference.stock import read_stock_layer
 from opbuild.plugin.selection import get_accelerator
 
@@ -165,6 +166,8 @@ class DiffusersAttention(nn.Module):
         heads: Tensor = op_for("attention", q.device).attention(
             q, k, v, mask, False, self.norm_factor**-2
         )
+        # The ranks' gradients would never be added up.
+        heads = without_backward(heads, "DiffusersAttention")
         batch, _, tokens, _ = heads.shape
         rows = heads.transpose(1, 2).reshape(batch * tokens, self.hidden_size_per_partition)
         bias = self.attn_ob if self.do_out_bias else None
@@ -172,7 +175,7 @@ class DiffusersAttention(nn.Module):
             out = _gemm(rows, self._weight("attn_ow"), bias)
         else:
             out = _gemm(rows, self._weight("attn_ow"), None)
-            # Detached, or autograd would warn of the collective before attention can refuse.
+            # Detached, or autograd would warn of the collective before backward is refused.
             dist.all_reduce(
                 out if torch.compiler.is_compiling() else out.detach(), group=self.group
             )

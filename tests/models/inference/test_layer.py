@@ -197,9 +197,12 @@ def test_traces_in_one_graph_on_its_first_call(device, dtype):
     assert_near(compiled(x, context, mask), layer(x, context, mask))
 
 
-def test_backward_is_refused(device):
-    out = convert(stock_layer(device))(torch.randn(1, 5, 32, device=device, requires_grad=True))
-    with pytest.raises(UnsupportedError, match="inference only"):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_backward_is_refused(device, compiled):
+    layer = convert(stock_layer(device))
+    layer = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    out = layer(torch.randn(1, 5, 32, device=device, requires_grad=True))
+    with pytest.raises(UnsupportedError, match="DiffusersAttention is for inference only"):
         out.sum().backward()
 
 
