@@ -1,5 +1,7 @@
 """Optimized transformer pipelines give the stock pipeline's output, whatever is done to them."""
 
+import copy
+
 import accelerate
 import diffusers
 import pytest
@@ -110,17 +112,23 @@ def test_batches_sizes_and_prompt_lengths_may_change(graphed):
 
 def test_each_step_in_a_loras_life_takes_effect(twins, stays_fused):
     plain, scale = twins.last, SCALE_KEYWORDS.get(twins.family, "attention_kwargs")
-    first, second = (pipelines.lora(twins.stock, seed) for seed in (1, 2))
-    twins.do(lambda pipe: pipe.load_lora_weights(dict(first), adapter_name="a"))
+    weights = [pipelines.lora(twins.stock, seed) for seed in range(3)]
+
+    def load(pipe, index, name, **options):
+        # On a CPU the pipeline would keep these very tensors, and a swap writes to them.
+        pipe.load_lora_weights(copy.deepcopy(weights[index]), adapter_name=name, **options)
+
+    twins.do(lambda pipe: load(pipe, 0, "a"))
     twins.differ()
     twins.differ(**{scale: {"scale": 0.5}})
     stays_fused(twins)
     for change in [
-        lambda pipe: pipe.load_lora_weights(dict(second), adapter_name="b"),
+        # Before peft 0.22, a swap goes wrong beside a second adapter.
+        lambda pipe: load(pipe, 1, "a", hotswap=True),
+        lambda pipe: load(pipe, 2, "b"),
         lambda pipe: pipe.set_adapters(["a", "b"], [1.0, 0.5]),
         lambda pipe: pipe.disable_lora(),
         lambda pipe: (pipe.enable_lora(), pipe.set_adapters("a", 1.0)),
-        lambda pipe: pipe.load_lora_weights(dict(second), adapter_name="a", hotswap=True),
         lambda pipe: pipe.fuse_lora(lora_scale=0.5),
         lambda pipe: (pipe.unfuse_lora(), pipe.set_adapters("b", 1.0)),
         lambda pipe: pipe.unload_lora_weights(),
@@ -290,11 +298,12 @@ def test_the_attention_back_end_that_the_user_chose_runs(graphed, monkeypatch, s
 
 
 def test_tiling_casting_and_saving_work_as_before(twins, tmp_path):
-    tiles = {"tile_sample_min_height": 16, "tile_sample_min_width": 16}
-    tiles |= {"tile_sample_stride_height": 8, "tile_sample_stride_width": 8}
+    # No tile is a single latent, which the stock VAE's attention refuses on a GPU.
+    tiles = {"tile_sample_min_height": 32, "tile_sample_min_width": 32}
+    tiles |= {"tile_sample_stride_height": 16, "tile_sample_stride_width": 16}
     tiles = tiles if twins.family in ("wan", "qwen") else {}
     twins.do(lambda pipe: (pipe.vae.enable_slicing(), pipe.vae.enable_tiling(**tiles)))
-    twins.agree(output_type="pt", height=32, width=16)
+    twins.agree(output_type="pt", height=48, width=32)
     twins.do(lambda pipe: pipe.to(torch.bfloat16).to(torch.float32))
     twins.agree()
     twins.ours.transformer.save_pretrained(tmp_path)
