@@ -167,7 +167,7 @@ def _make_mask(*args: Any, **kwargs: Any) -> Any:
         _takes_rules(config)
         and all(isinstance(offset, int) for offset in offsets)
         and kwargs["q_length"] > 1
-        and not (torch.compiler.is_exporting() or kwargs.get("use_vmap"))
+        and not (_is_exporting() or kwargs.get("use_vmap"))
     ):
         if not torch.compiler.is_compiling():
             rule = None if _torch.is_tracing() else read_rule(kwargs["mask_function"])
@@ -233,6 +233,11 @@ def _is_traced(x: Tensor) -> bool:
     from transformers.utils.import_utils import is_tracing
 
     return bool(is_tracing(x)) or x.is_meta
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()  # If traced, it is always true in torch 2.11.
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
