@@ -7,7 +7,7 @@ from torch import Tensor
 from opbuild.errors import InputError
 from opbuild.ops.checks import FLOATS, check_count, check_dense, shown
 from opbuild.ops.library import Call
-from opbuild.ops.spatial.checks import check_like as check_like
+from opbuild.ops.spatial.checks import check_like
 from opbuild.ops.video import layout
 
 
