@@ -23,7 +23,7 @@ COLOURS = {
     "torch.compile": "#6b7480",
     "opbuild": "#1769d2",
 }
-_COLUMNS = 4
+_COLUMNS = 5
 
 
 def bars_of(ways, figure):
@@ -34,24 +34,31 @@ def _first(models):
     return TITLES[next(iter(models))].removesuffix(" step")
 
 
-def panels(models):
-    """Yield each panel's title, unit and bars: every model's time, then the first one's start."""
-    for name, ways in models.items():
-        yield TITLES[name], "ms", bars_of(ways, "ms")
-    yield f"{_first(models)}, cold start", "s", bars_of(next(iter(models.values())), "cold_s")
+def panels(runs):
+    """Yield each panel's title, unit and bars: every model's time, and the first one's start."""
+    for run in runs:
+        models = run["models"]
+        for name, ways in models.items():
+            yield TITLES[name], "ms", bars_of(ways, "ms")
+        if run is runs[0]:
+            yield (
+                f"{_first(models)}, cold start",
+                "s",
+                bars_of(next(iter(models.values())), "cold_s"),
+            )
 
 
 def draw(runs):
-    charts = [panel for run in runs for panel in panels(run["models"])]
+    charts = list(panels(runs))
     rows = -(-len(charts) // _COLUMNS)
-    figure = Figure(figsize=(12, 0.6 + 1.45 * rows), layout="constrained", facecolor="white")
+    figure = Figure(figsize=(13, 0.6 + 1.45 * rows), layout="constrained", facecolor="white")
     for index, (title, unit, bars) in enumerate(charts):
         axes = figure.add_subplot(rows, _COLUMNS, index + 1)
         drawn = axes.barh(list(bars), list(bars.values()), color=[COLOURS[way] for way in bars])
         axes.bar_label(
             drawn, [f"{float(f'{value:.3g}'):g} {unit}" for value in bars.values()], padding=3
         )
-        axes.set(xlim=(0, 1.4 * max(bars.values())), ylim=(len(COLOURS) - 0.5, -0.5), xticks=[])
+        axes.set(xlim=(0, 1.6 * max(bars.values())), ylim=(len(COLOURS) - 0.5, -0.5), xticks=[])
         axes.set_title(title, loc="left", fontsize=9, fontweight="bold")
         axes.tick_params(length=0)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -67,7 +74,7 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     runs = [json.loads(path.read_text()) for path in options.results]
     with rc_context({"font.size": 9, "svg.hashsalt": "opbuild"}):
-        draw(runs).savefig(options.chart, metadata={"Date": None})
+        draw(runs).savefig(options.chart, bbox_inches="tight", metadata={"Date": None})
 
 
 if __name__ == "__main__":
