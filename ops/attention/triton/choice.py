@@ -14,8 +14,10 @@ from opbuild.ops.attention.triton.arguments import is_mask_aligned
 from opbuild.ops.attention.triton.tiles import GENERAL_HEADS, tile_for
 from opbuild.ops.attention.triton.variants import (
     DTYPES,
+    FEW_SPLITS,
     ITEM_BYTES,
     MASK_DTYPES,
+    MAX_SPLITS,
     OPTIONS,
     PASSES,
     Helper,
@@ -81,7 +83,9 @@ def bundled(capability: int) -> list[Variant | Helper]:
     found: list[Variant | Helper] = [forward_variant(capability, traits) for traits in forward]
     for dtype in dtypes:
         found += _passes(capability, _general(dtype, 512), PASSES)
-        found += [Helper("combine", dtype, int(capability >= HOPPER)), Helper("add_parts", dtype)]
+        dependent = int(capability >= HOPPER)
+        found += [Helper("combine", dtype, dependent, most) for most in (FEW_SPLITS, MAX_SPLITS)]
+        found.append(Helper("add_parts", dtype))
     for dtype, n, options in itertools.product(halves, (64, 128), ("none", "any")):
         found += _passes(capability, Traits(dtype, n, n, "long", options=options), PASSES[:2])
     return list(dict.fromkeys(found))

@@ -8,7 +8,13 @@ from torch import Tensor
 from opbuild.ops.attention.protocol import NO_EXTRAS, Extras, Kernel, Problem
 from opbuild.ops.attention.triton import arguments
 from opbuild.ops.attention.triton.arguments import Build, address, cdiv
-from opbuild.ops.attention.triton.variants import MERGED_COLUMNS, Helper, Variant
+from opbuild.ops.attention.triton.variants import (
+    FEW_SPLITS,
+    MAX_SPLITS,
+    MERGED_COLUMNS,
+    Helper,
+    Variant,
+)
 
 
 def prepare(p: Problem, variant: Variant, build: Build, multiprocessors: int) -> Kernel:
@@ -30,7 +36,8 @@ def prepare(p: Problem, variant: Variant, build: Build, multiprocessors: int) ->
     if splits > 1:
         name += f"_split{splits}"
         wanted = "out_batch out_head out_row heads q_len value_dim splits dropout_scale packed"
-        merge = build(Helper("combine", variant.dtype, variant.dependent)).prepare(
+        most = FEW_SPLITS if splits <= FEW_SPLITS else MAX_SPLITS
+        merge = build(Helper("combine", variant.dtype, variant.dependent, most)).prepare(
             device, (rows, cdiv(p.value_dim, MERGED_COLUMNS)),
             **{key: scalars[key] for key in (*wanted.split(), "has_lse", "has_sinks")},
             unit=1.0 if variant.natural else p.scale,

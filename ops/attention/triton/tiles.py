@@ -72,12 +72,13 @@ GENERAL_HEADS = tuple(_FORWARD["general"])
 
 # At head size 40, 32 + 16 columns lose to 64 on Hopper: the exponentials are the limit.
 _HOPPER_FORWARD: dict[str, Table] = _FORWARD | {
-    "long": _each(_USUAL, 32, 64, 160)
+    "long": {32: _USUAL, 64: _USUAL._replace(registers=128), 160: _USUAL}
     | _each(_LARGE._replace(registers=128), 80, 96)
     | {128: Tile(128, 128, 8, 3, tail=32), 192: _LARGE}
     | {256: Tile(128, 64, 8, 2, tail=32), 512: Tile(128, 32, 8, 2)},
     "short": _each(_SHORT, 32, 64, 80, 96, 128, 192) | {160: _USUAL, 256: _SMALL, 512: _SMALL},
-    "masked": _each(_USUAL, 32, 64, 80) | {128: _LARGE, 160: _SHORT, 256: _SMALL, 512: _SMALL},
+    "masked": _each(_USUAL, 32, 64, 80)
+    | {128: _USUAL._replace(stages=2), 160: _SHORT, 256: _SMALL, 512: _SMALL},
     "fp32": _each(_SMALL, 32, 64, 128)
     | {512: _IN_MEMORY._replace(block_m=128, block_n=128, warps=8)},
     "fp32 short": _each(_SMALL, 32, 64, 128) | {512: _IN_MEMORY},

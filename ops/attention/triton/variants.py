@@ -10,7 +10,7 @@ import torch
 DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 MASK_DTYPES = {torch.bool: "u8", **DTYPES}
 ITEM_BYTES = {name: dtype.itemsize for dtype, name in MASK_DTYPES.items()}
-MAX_SPLITS = 32
+FEW_SPLITS, MAX_SPLITS = 4, 32
 MERGED_COLUMNS = 128
 PADDED_TILE = 8, 256
 # The options that cost something in the loop or before it. The others are plain arguments.
@@ -71,6 +71,8 @@ class Helper(NamedTuple):
     """One of "combine", "add_parts" or "pad_mask"."""
     dtype: str
     dependent: int = 0
+    splits: int = MAX_SPLITS
+    """The most that `combine` merges. Its registers grow with that."""
 
 
 class Declaration(NamedTuple):
@@ -164,7 +166,7 @@ def _declare_helper(helper: Helper) -> Declaration:
         signature |= {"partial": "*fp32:16", "out": f"*{helper.dtype}", "cu_q": "*i32"}
         signature |= _typed("i64", "out_batch out_head out_row")
         signature |= _typed("i32", "heads q_len value_dim splits packed has_lse has_sinks")
-        constants |= {"SPLITS": MAX_SPLITS, "DEPENDENT": helper.dependent}
+        constants |= {"SPLITS": helper.splits, "DEPENDENT": helper.dependent}
     elif helper.kernel == "add_parts":
         signature = {"parts": "*fp32:16", "result": f"*{helper.dtype}", "starts": "*i32"}
         signature |= _typed("i64", "result_batch result_head result_row")

@@ -154,6 +154,7 @@ def combine(
     row, pair = tl.program_id(0) % q_len, tl.program_id(0) // q_len
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
     if is_padding(row, cu_q, packed):
         return
     split = tl.arange(0, SPLITS)
