@@ -110,6 +110,21 @@ def test_rows_filled_with_the_lowest_number_have_finite_gradients(op, device, qu
     assert all(t.isfinite().all() for t in got.values())
 
 
+@pytest.mark.parametrize(
+    ("dtype", "mask"),
+    [(torch.bfloat16, "additive"), (torch.float16, "additive"), (torch.float16, "float32")],
+)
+def test_queries_that_see_only_padding_of_the_lowest_number_get_true_gradients(
+    op, device, dtype, mask
+):
+    case = make_case(
+        2, 2, 150, 150, 64, dtype=dtype, device=device, mask=mask, mask_shape=(2, 1, 1, 150),
+        causal=True,
+    )  # fmt: skip
+    case.mask[1, ..., :40] = torch.finfo(case.mask.dtype).min
+    harness.check(op, case)
+
+
 def test_dropouts_bits_are_even_and_unrelated_to_their_neighbours():
     index = torch.arange(512)
     seeds = [torch.tensor(seed, dtype=torch.int32) for seed in ([0, 0], [0, 1], [1, 0])]

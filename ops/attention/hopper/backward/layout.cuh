@@ -18,8 +18,7 @@ using namespace opbuild::device;
 using namespace opbuild::sm90;
 
 using Element = std::conditional_t<BF16, __nv_bfloat16, __half>;
-using MaskElement =
-    std::conditional_t<MASK == 3, float, std::conditional_t<MASK == 2, Element, bool>>;
+using MaskElement = std::conditional_t<MASK == 2, Element, bool>;
 
 constexpr int kWidth = WIDTH;
 constexpr int kStages = STAGES;

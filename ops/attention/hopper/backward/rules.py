@@ -129,6 +129,9 @@ def _supported(backward: Backward) -> bool:
         p.dtype in (torch.float16, torch.bfloat16)
         and all(size % 8 == 0 and size <= 256 for size in (p.head_dim, p.value_dim))
         and (p.mask_dtype is None or _masks_keys_of_key_heads(p))
+        # A bias such as finfo.min leaves lse no digits for a row's sum, which Triton takes anew.
+        # float16's lowest number is small enough.
+        and (p.mask_dtype in (None, torch.bool) or p.mask_dtype == p.dtype == torch.float16)
         and backward.d_mask_strides is None
         and p.aligned
         and 1e-20 < p.scale < 1e20

@@ -60,7 +60,7 @@ class Features:
     """Causal, or with a window."""
     packed: bool = False
     mask: int = 0
-    """1 is boolean, 2 is additive in the call's dtype, and 3 is additive in float32."""
+    """1 is boolean, and 2 is additive in the call's dtype."""
     softcap: bool = False
     dropout: bool = False
 
@@ -97,7 +97,7 @@ class Launch:
         return f"hopper/backward_d{self.tiling.width}_k{self.tiling.keys}{ways}"
 
     def features(self, problem: Problem) -> Features:
-        masks = {None: 0, torch.bool: 1, problem.dtype: 2, torch.float32: 3}
+        masks = {None: 0, torch.bool: 1, problem.dtype: 2}
         return Features(
             bf16=problem.dtype == torch.bfloat16,
             owned=self.owned,

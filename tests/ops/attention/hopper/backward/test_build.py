@@ -24,7 +24,7 @@ FEATURES = {
     "causal": Features(banded=True),
     "owned": Features(owned=True),
     "softcap": Features(banded=True, packed=True, softcap=True),
-    "dropout": Features(bf16=False, mask=3, dropout=True),
+    "dropout": Features(bf16=False, mask=2, dropout=True),
 }
 VARIANTS = [*product(WIDEST, ("causal", "owned")), (64, "dropout"), (128, "softcap")]
 

@@ -123,9 +123,8 @@ def test_masks_over_keys_with_whole_blocks_hidden(seed):
     check_each_division(case)
 
 
-@pytest.mark.parametrize("mask", ["additive", "float32"])
-def test_additive_masks_over_keys_that_differ_by_head(mask):
-    case = case_of(2, 3, 150, 500, 64, mask=mask, mask_shape=(2, 3, 1, 500), dtype=HALF)
+def test_additive_masks_over_keys_that_differ_by_head():
+    case = case_of(2, 3, 150, 500, 64, mask="additive", mask_shape=(2, 3, 1, 500), dtype=HALF)
     case.mask[0, 1, 0, :300] = -math.inf
     case.mask[1, :, 0, 200:] = torch.finfo(case.mask.dtype).min
     check_each_division(case)

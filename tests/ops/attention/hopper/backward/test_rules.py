@@ -30,6 +30,7 @@ def masked(strides, **sizes):
         request(2, 4, 300, 300, 64, aligned=False),
         request(2, 4, 300, 300, 64, k_strides=(78000, 65, 260, 1)),
         masked((0, 0, 300, 1)),
+        request(2, 4, 300, 300, 64, mask_dtype=torch.float32, mask_strides=(300, 0, 0, 1)),
         masked((0, 300, 0, 1), kv_heads=2),
         replace(masked((300, 0, 0, 1)), d_mask_strides=(300, 0, 0, 1)),
     ],
