@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opbuild.cuda.launch import LATE
 from opbuild.ops.attention.hopper.rules import is_banded, mask_rows, tile_count
-from opbuild.ops.attention.hopper.tensor_maps import lead, map_of
+from opbuild.ops.attention.hopper.tensor_maps import map_of
 from opbuild.ops.attention.hopper.tiling import Launch, Tiling, ceil_div
 from opbuild.ops.attention.protocol import NO_EXTRAS, Extras, Problem
 from opbuild.ops.divisor import divisor
@@ -74,7 +74,6 @@ def bind(module: Any, p: Problem, launch: Launch) -> Callable[..., None]:
         return with_scratch if scratch_size else whole
 
     fill = table.fill
-    q_lead, k_lead, v_lead, out_lead = (lead(p, tensor_map) for tensor_map in maps.values())
 
     def with_options(
         q: Tensor,
@@ -89,8 +88,8 @@ def bind(module: Any, p: Problem, launch: Launch) -> Callable[..., None]:
         if fill is not None:
             fill(mask, extras, at + table_at)
         start(
-            q.data_ptr() - q_lead, k.data_ptr() - k_lead, v.data_ptr() - v_lead,
-            out.data_ptr() - out_lead, at, at + flags_at, at + table_at,
+            q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(),
+            at, at + flags_at, at + table_at,
             address(extras.lse), address(extras.sinks), address(extras.seed),
         )  # fmt: skip
 

@@ -6,6 +6,7 @@
 #include <opbuild/sm90/wgmma.cuh>
 
 #include "../dropout.h"
+#include "tensor_maps.cuh"
 
 #define DEVICE OPBUILD_DEVICE
 
@@ -13,6 +14,7 @@ namespace hopper {
 
 using namespace opbuild::device;
 using namespace opbuild::sm90;
+using namespace tensor_maps;
 
 #if BF16
 #define ELEMENT "bf16"
@@ -133,12 +135,8 @@ constexpr int kNoTask = 8;     // The one before turned out to be the last.
 
 DEVICE bool is_task(int flags) { return !kDealt || !(flags & kNoTask); }
 
-// TMA's coordinates for a row of a sequence. tensor_maps.py explains those of packed ones.
-struct Place {
-  int row, head, batch;
-};
-DEVICE Place place(int row, int head, int batch, Span span, int total) {
-  return kPacked ? Place{total - span.length + row, head, span.end} : Place{row, head, batch};
+DEVICE Place place(int row, int head, int batch, Span span) {
+  return kPacked ? packed_place(row, head, span.length, span.end) : Place{row, head, batch};
 }
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];

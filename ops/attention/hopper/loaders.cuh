@@ -9,8 +9,8 @@ DEVICE void load_tile(uint32_t to, int panel_bytes, const CUtensorMap& map, uint
                       Place from) {
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
-    tma_load(to + panel * panel_bytes, map, barrier, half_of_head() * kWidth + panel * kPanel,
-             from.row, from.head, from.batch);
+    load_box(to + panel * panel_bytes, map, barrier, half_of_head() * kWidth + panel * kPanel,
+             from);
   }
 }
 
@@ -31,7 +31,7 @@ DEVICE void load_queries(const Params& p) {
 #endif
     mbarrier_expect_tx(arrived, kQueryBytes);
     load_tile(shared(kQueriesAt + ring.stage() * kQueryBytes), kQueryPanelBytes, p.q, arrived,
-              place(task.row, task.head, task.batch, task.queries(p), p.query_count));
+              place(task.row, task.head, task.batch, task.queries(p)));
     if (task.flags & kLastTask) return;
   }
 }
@@ -65,7 +65,7 @@ DEVICE void load_blocks(const Params& p, const CUtensorMap& map, int buffers, in
     const Task task = tasks.next();
     if (!is_task(task.flags)) break;
     const int head = p.heads_per_key_head.quotient(task.head);
-    const Place first = place(0, head, task.batch, task.keys(p), p.key_count);
+    const Place first = place(0, head, task.batch, task.keys(p));
     const int begin = previous & kKeepsKeys ? task.end : task.begin;
     const KeyTable table(p, task);
     if (task.end - begin <= kLead) tasks.ask_for_next();

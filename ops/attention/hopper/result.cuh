@@ -60,15 +60,15 @@ DEVICE void store_result(const Params& p, const Task& task, int warp, int stage,
     stmatrix(own_rows(warp, stage, kWidth / 16), pair(kWidth / 4 - 2), pair(kWidth / 4 - 1));
   }
   fence_proxy_async();
-  const Place to = place(task.row, task.head, task.batch, task.queries(p), p.query_count);
-  const int row = uniform(to.row) + 16 * warp, head = uniform(to.head), batch = uniform(to.batch);
+  const Place tile = place(task.row, task.head, task.batch, task.queries(p));
+  const Place to{uniform(tile.row) + 16 * warp, uniform(tile.head), uniform(tile.batch)};
   __syncwarp();
   if (elect_one()) {
     const uint32_t from = shared(kQueriesAt + stage * kQueryBytes + 16 * warp * kRowBytes);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      tma_store(p.out, from + panel * kQueryPanelBytes, half_of_head() * kWidth + panel * kPanel,
-                row, head, batch);
+      store_box(p.out, from + panel * kQueryPanelBytes, half_of_head() * kWidth + panel * kPanel,
+                to);
     }
     tma_store_commit();
   }

@@ -5,6 +5,8 @@ from __future__ import annotations
 from opbuild.cuda.launch import LATE, TensorMap
 from opbuild.ops.attention.protocol import Problem, Strides
 
+_PACKED_ROWS = 2**30  # As in tensor_maps.cuh.
+
 
 def addressable(strides: Strides, rows: int) -> bool:
     """TMA needs adjacent columns, and other steps in multiples of 16 bytes."""
@@ -19,17 +21,16 @@ def map_of(
     """`sizes` are the columns, rows and heads, and `box` the columns and rows of one copy.
 
     The map of packed sequences has a sequence's end in place of the batch, and counts rows so that
-    the sequence's last is the map's last. TMA then clips at the end of each sequence.
+    the sequence's last is the map's last. TMA then clips at the end of each sequence. A fifth
+    coordinate, always the same, takes the map's length off again, modulo 2^64. Starting the map
+    that much before the tensor would not do: TMA can fault on a base that it never reads.
     """
+    columns, rows, heads = sizes
     batch_bytes, head_bytes, row_bytes = (2 * stride for stride in strides[:3])
     row_bytes = row_bytes or 16
-    last, last_bytes = (sizes[1] + 1, row_bytes) if p.packed else (p.batch, batch_bytes)
-    steps = row_bytes, head_bytes, last_bytes
-    return TensorMap(
-        LATE, p.dtype, (*sizes, last), steps, (*box, 1, 1), swizzle=2 * box[0], promotion=128
-    )
-
-
-def lead(p: Problem, tensor_map: TensorMap) -> int:
-    """How many bytes before its tensor a map starts."""
-    return tensor_map.sizes[1] * tensor_map.strides[0] if p.packed else 0
+    shape, steps = [*sizes, p.batch], [row_bytes, head_bytes, batch_bytes]
+    if p.packed:
+        shape = [columns, _PACKED_ROWS, heads, rows + 1, _PACKED_ROWS + 1]
+        steps = [row_bytes, head_bytes, row_bytes, -row_bytes % (2**64 // _PACKED_ROWS)]
+    whole_box = (*box, 1, 1, 1)[: len(shape)]
+    return TensorMap(LATE, p.dtype, shape, steps, whole_box, swizzle=2 * box[0], promotion=128)

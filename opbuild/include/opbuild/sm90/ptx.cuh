@@ -190,6 +190,15 @@ OPBUILD_DEVICE void tma_store(const CUtensorMap& map, uint32_t from, int c0, int
       : "memory");
 }
 
+OPBUILD_DEVICE void tma_store(const CUtensorMap& map, uint32_t from, int c0, int c1, int c2, int c3,
+                              int c4) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
+          "l"(&map),
+      "r"(from), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
+      : "memory");
+}
+
 // Plain runs of bytes, in multiples of 16.
 OPBUILD_DEVICE void bulk_load(uint32_t to, const void* from, int bytes, uint32_t barrier) {
   asm volatile(

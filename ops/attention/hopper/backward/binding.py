@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from opbuild.cuda.launch import LATE, TensorMap
 from opbuild.ops.attention.hopper.backward.tiling import ROWS, Launch, head_tiles
-from opbuild.ops.attention.hopper.tensor_maps import lead, map_of
+from opbuild.ops.attention.hopper.tensor_maps import map_of
 from opbuild.ops.attention.hopper.tiling import ceil_div
 from opbuild.ops.attention.protocol import Backward, BackwardTensors, Problem, Strides
 from opbuild.ops.divisor import divisor
@@ -34,7 +34,6 @@ def bind(module: Any, backward: Backward, launch: Launch, workers: int) -> Start
     )
     *offsets, scratch_bytes = accumulate((256 * ceil_div(n, 256) for n in scratch_sizes), initial=0)
     maps = _maps(backward, launch)
-    leads = [lead(p, tensor_map) for tensor_map in maps.values()]
     prepare, finish = _prepare(module, backward, launch), _finish(module, backward, launch)
     main = module.backward_kernel.configure(
         workers, module.constants["kThreads"], module.constants["kSharedBytes"], dependent=True
@@ -51,8 +50,7 @@ def bind(module: Any, backward: Backward, launch: Launch, workers: int) -> Start
         rows = map(address, (t.extras.lse, t.d_lse, t.delta))
         prepare(*starts, t.out.data_ptr(), d_out, *rows, statistics, sums, visible, taken, mask)
         tensors = t.q.data_ptr(), d_out, t.k.data_ptr(), t.v.data_ptr(), dk, dv, dq
-        bases = (at - early for at, early in zip(tensors, leads, strict=True))
-        main(*bases, *starts, statistics, sums, partials, visible, taken, mask, seed)
+        main(*tensors, *starts, statistics, sums, partials, visible, taken, mask, seed)
         finish(*starts, dq, dk, dv, sums, partials)
 
     return run

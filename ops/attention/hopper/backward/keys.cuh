@@ -217,8 +217,7 @@ class KeyGroup {
       send([&] {
 #pragma unroll
         for (int n = first; n < first + kAtOnce; ++n) {
-          tma_store(n < kOfDv ? p.dv : p.dk, pieces[n - first], n % kEach * 64, place.row,
-                    place.head, place.batch);
+          store_box(n < kOfDv ? p.dv : p.dk, pieces[n - first], n % kEach * 64, place);
         }
       });
     }

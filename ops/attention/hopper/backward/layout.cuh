@@ -10,12 +10,15 @@
 #include <opbuild/sm90/ring.cuh>
 #include <opbuild/sm90/wgmma.cuh>
 
+#include "../tensor_maps.cuh"
+
 #define DEVICE OPBUILD_DEVICE
 
 namespace backward {
 
 using namespace opbuild::device;
 using namespace opbuild::sm90;
+using namespace tensor_maps;
 
 using Element = std::conditional_t<BF16, __nv_bfloat16, __half>;
 using MaskElement = std::conditional_t<MASK == 2, Element, bool>;
@@ -70,11 +73,6 @@ constexpr int kTileVectors = 4 * kWarpVectors;
 
 static_assert(kWidth % 8 == 0 && (kPassWidth == kWidth || kPassWidth % 64 == 0));
 static_assert(kPanel == 16 || kPanel == 32 || kPanel == 64);
-
-// TMA's coordinates of a row.
-struct Place {
-  int row, head, batch;
-};
 
 // One tile of queries against the open block of keys.
 struct alignas(16) Step {

@@ -88,7 +88,7 @@ class Loader {
   DEVICE Step describe(const Params& p, int head, int number) const {
     const Work& w = p.work;
     Step step{block_flags | (steps_left == 1 ? kLastStep : 0)};
-    step.place = unit.sequence.query(w, head, tile * kRows);
+    step.place = unit.sequence.query(head, tile * kRows);
     step.sums = number;
     if constexpr (kBanded) {
       step.diagonal = first_key - shift(w) - tile * kRows;
@@ -132,7 +132,7 @@ class Loader {
     const int index = unit.first_block + ordinal * unit.block_stride;
     first_key = index * kKeys;
     Block& block = block_number(opened++);
-    block.place = unit.sequence.key(w, unit.kv_head, first_key);
+    block.place = unit.sequence.key(unit.kv_head, first_key);
     block.partial = first_partial < 0 ? -1 : first_partial + ordinal;
     block_flags = find_visible(p, block, index) ? 0 : kHidden;
     choose_tiles(w, index);
@@ -140,12 +140,12 @@ class Loader {
   }
 
   DEVICE void load_keys(const Params& p) {
-    const Place place = unit.sequence.key(p.work, unit.kv_head, first_key);
+    const Place place = unit.sequence.key(unit.kv_head, first_key);
     if constexpr (kKeyStages == 1) {
 #pragma unroll
       for (int column = 0; column < kWidth; column += kPanel) {
-        tma_prefetch_l2(p.k, column, place.row, place.head, place.batch);
-        tma_prefetch_l2(p.v, column, place.row, place.head, place.batch);
+        prefetch_box(p.k, column, place);
+        prefetch_box(p.v, column, place);
       }
     }
     const int stage = keys.stage();
@@ -213,8 +213,7 @@ class Loader {
   static DEVICE void load(int to, const CUtensorMap& map, uint32_t barrier, const Place& place) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      tma_load(shared(to + panel * PanelBytes), map, barrier, panel * kPanel, place.row, place.head,
-               place.batch);
+      load_box(shared(to + panel * PanelBytes), map, barrier, panel * kPanel, place);
     }
   }
 

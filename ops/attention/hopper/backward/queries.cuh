@@ -160,8 +160,7 @@ class QueryGroup {
     send([&] {
 #pragma unroll
       for (int i = 0; 32 * i < Count; ++i) {
-        tma_store(p.dq, outbox + i * kPieceBytes, Column + 64 * i, place.row, place.head,
-                  place.batch);
+        store_box(p.dq, outbox + i * kPieceBytes, Column + 64 * i, place);
       }
     });
   }

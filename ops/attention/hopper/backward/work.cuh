@@ -35,12 +35,11 @@ struct Sequence {
     return {index, q_end - w.q_starts[index], k_end - w.k_starts[index], q_end, k_end};
   }
 
-  // map_of() in tensor_maps.py explains the coordinates of packed sequences.
-  DEVICE Place query(const Work& w, int head, int row) const {
-    return kPacked ? Place{w.q_len - q_len + row, head, q_end} : Place{row, head, index};
+  DEVICE Place query(int head, int row) const {
+    return kPacked ? packed_place(row, head, q_len, q_end) : Place{row, head, index};
   }
-  DEVICE Place key(const Work& w, int head, int row) const {
-    return kPacked ? Place{w.kv_len - kv_len + row, head, k_end} : Place{row, head, index};
+  DEVICE Place key(int head, int row) const {
+    return kPacked ? packed_place(row, head, kv_len, k_end) : Place{row, head, index};
   }
 
   // The number of its first head's first tile, in the statistics and the shared sums.

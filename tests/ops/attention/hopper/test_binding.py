@@ -42,7 +42,7 @@ def test_a_mask_has_a_table_for_each_row_that_differs():
         assert table.parameters[1] in attention.parameters[0]
 
 
-def test_the_map_of_packed_rows_starts_a_whole_tensor_early():
+def test_the_map_of_packed_rows_starts_at_its_tensor():
     offsets = torch.tensor([0, 400, 1000], dtype=torch.int32)
     extras = Extras(seed=offsets[:2], cu_seqlens_q=offsets, cu_seqlens_k=offsets)
     q, (listing, attention) = launches_of(
@@ -51,5 +51,5 @@ def test_the_map_of_packed_rows_starts_a_whole_tensor_early():
     )  # fmt: skip
     assert "list_tiles" in listing.name
     # The stand-in's map holds the address, and then the sizes.
-    address, *sizes = struct.unpack_from("<Q8x4Q", attention.parameters[0])
-    assert (address, sizes) == (q.data_ptr() - q.nbytes, [128, 1000, 4, 1001])
+    address, *sizes = struct.unpack_from("<Q8x5Q", attention.parameters[0])
+    assert (address, sizes) == (q.data_ptr(), [128, 2**30, 4, 1001, 2**30 + 1])
