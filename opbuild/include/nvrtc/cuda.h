@@ -3,7 +3,8 @@
 
 #include <stdint.h>
 
-struct alignas(64) CUtensorMap_st {
+// The copy engine needs 64. At 128, a map lies in one cache line, which one prefetch then covers.
+struct alignas(128) CUtensorMap_st {
   uint64_t opaque[16];
 };
 using CUtensorMap = CUtensorMap_st;

@@ -97,6 +97,8 @@ def splits(variant: Variant, seen: int, heads: int, room: int) -> int:
     """How many programs, at most `room`, should share a walk over `seen` rows of `heads` heads."""
     tiles = cdiv(seen, variant.block_n)
     shortest = _MIN_SPLIT_LEN if variant.columns else variant.block_n
+    if variant.columns and variant.block_m <= 16:  # Decoding has little to merge.
+        shortest //= 2
     wanted = max(1, min(MAX_SPLITS, room, tiles, seen * heads // shortest))
     return cdiv(tiles, cdiv(tiles, wanted))
 
