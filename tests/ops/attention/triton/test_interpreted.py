@@ -102,14 +102,14 @@ TRAINED = {
     ),
     "packed decoding": (
         packed([1, 2], [520, 9], kv_heads=1, padding=2, sinks=True, return_lse=True),
-        "m16.*packed_split2 .*split2x1",
+        "m16.*packed_split3 .*split2x1",
     ),
     "packed cross-attention": (packed([520, 3], [9, 5], heads=1, padding=2), " .*packed_split1x2"),
     "decoding in a window": (
         trained(
             1, 2, 3, 800, 16, kv_heads=1, causal="lower_right", window=(600, 0), **EVERY_OPTION
         ),
-        "m16.*split2 ",
+        "m16.*split4 ",
     ),
     "padded keys": (
         with_padded_keys(trained(3, 1, 20, 300, 16, mask="keys"), slice(150), slice(70, None), []),
