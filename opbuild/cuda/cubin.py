@@ -6,6 +6,7 @@ The driver is there wherever a GPU is, so launching needs no compiler, no toolki
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_void_p
@@ -83,5 +84,17 @@ def load_function(image: bytes, symbol: str, index: int) -> Function:
         module = _modules.setdefault((image, index), module)
         call("cuModuleGetFunction", byref(handle), module, symbol.encode())
         shared = limit - _ask("cuFuncGetAttribute", _STATIC_SHARED_MEMORY, handle)
-        call("cuFuncSetAttribute", handle, _DYNAMIC_SHARED_MEMORY, shared)
         return Function(handle, index, _ask("cuFuncGetAttribute", _MOST_THREADS, handle), shared)
+
+
+_allowed: dict[int | None, int] = {}
+_allowing = threading.Lock()
+
+
+def allow_shared(function: Function, size: int) -> None:
+    """Let the kernel's launches have this much dynamic shared memory."""
+    if size > _allowed.get(function.handle.value, 0):
+        with _allowing, current(function.device):
+            size = max(size, _allowed.get(function.handle.value, 0))
+            call("cuFuncSetAttribute", function.handle, _DYNAMIC_SHARED_MEMORY, size)
+            _allowed[function.handle.value] = size

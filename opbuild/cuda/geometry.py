@@ -43,6 +43,7 @@ class Geometry(NamedTuple):
                 f"The kernel {name} needs {self.shared} bytes of shared memory, and {where} "
                 f"has {function.most_shared}. Use smaller tiles or fewer stages."
             )
+        cubin.allow_shared(function, self.shared)
         if self.cluster[0] * self.cluster[1] * self.cluster[2] > 8:
             with cubin.current(function.device):
                 allowed = _NON_PORTABLE_CLUSTER_SIZE_ALLOWED

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-extern "C" __constant__ const int kLow = -7;
+extern "C" __device__ const int kLow = -7;
 extern "C" __constant__ const unsigned kHigh = 4000000000u;
 
 extern "C" __global__ void scale(const float* x, float* out, float by, int n) {

@@ -170,3 +170,18 @@ def test_a_built_in_op_for_the_gpu_refuses_tensors_on_the_host():
     x = torch.ones(1, 32, 4, 4)
     with pytest.raises(InputError, match="cpu"):
         SpatialInferenceBuilder().load().group_norm(x, 4)
+
+
+def test_code_may_use_variables_tables_and_printf(x):
+    source = """
+        __device__ int calls = 5;
+        __constant__ float table[2] = {1, 2};
+        __global__ void mix(float* x) {
+          x[1] = sinf(x[0]) + table[calls % 2];
+          printf("call %d\\n", ++calls);
+        }
+    """
+    x[0] = 1e9  # Such a sine reads a table of the compiler's.
+    for added in (2, 1):
+        opbuild.cuda_kernel(source, "mix")[1, 1](x)
+        torch.testing.assert_close(x[1], x[0].sin() + added)

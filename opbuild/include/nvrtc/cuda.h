@@ -3,7 +3,6 @@
 
 #include <stdint.h>
 
-// The copy engine needs 64. At 128, a map lies in one cache line, which one prefetch then covers.
 struct alignas(128) CUtensorMap_st {
   uint64_t opaque[16];
 };

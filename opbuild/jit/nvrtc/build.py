@@ -28,7 +28,7 @@ from opbuild.jit.spec import BuildSpec
 _STAND_INS = f"{key.BINDING_DIR}/nvrtc"
 _ENTRY = re.compile(r"\.entry (\S+?)\s*\(([^)]*)\)")
 _PARAMETER = re.compile(r"\.param [^,]*?\.[a-z]+(\d+) [^,\[]*(?:\[(\d+)\])?")
-_CONSTANT = re.compile(r"\.const \.align \d+ \.u(\d+) (\w+)(?: = (-?\d+))?;")
+_CONSTANT = re.compile(r"\.(?:const|global) \.align \d+ \.u(\d+) (?!_Z)(\w+)(?: = (-?\d+))?;")
 _HOST_CODE = re.compile(
     r'cannot open source file "(torch/|ATen/|c10/|Python\.h|opbuild/op\.h|iostream|vector|string)'
     r"|host function|<<<"
@@ -117,6 +117,10 @@ def _options(call: _Call, spec: BuildSpec, nvrtc: Nvrtc) -> list[str]:
     else:
         options += [f"-arch=sm_{_gpu_name(call.arch)}", "-Xcudafe=--trace_includes"]
         options += ["--ptxas-options=-v", *["-lineinfo"] * settings.debugging(spec.name)]
+        if call.arch.startswith("9."):
+            # NVRTC keeps every constexpr as a variable, and their addresses would fill a bank of
+            # constant memory. On Hopper, a module with such a bank is slower to launch.
+            options.append("--ptxas-options=--position-independent-code=false")
     options += [f"-D{name}={value}" for name, value in spec.defines]
     options += [*(f"-I{path}" for path in spec.include_paths), *given]
     return options + [f"-I{path}" for path in (key.BINDING_DIR, _STAND_INS, *nvrtc.include_dirs)]

@@ -54,7 +54,7 @@ class Module:
 
     @functools.cached_property
     def constants(self) -> dict[str, int]:
-        """What the `__constant__` integers start as, in the code for the first visible GPU."""
+        """What the global integers start as, in the code for the first visible GPU."""
         gpus = targets.visible_gpus()
         fitting = [i for i in self._images if gpus and targets.runs_on(i["arch"], gpus[0])]
         images = sorted(fitting or self._images, key=_fit)

@@ -68,5 +68,5 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
 
 }  // namespace hopper
 
-extern "C" __constant__ const int kSharedBytes = hopper::kSharedBytes;
-extern "C" __constant__ const int kPartialBytes = hopper::kPartialVectors * sizeof(float4);
+extern "C" __device__ const int kSharedBytes = hopper::kSharedBytes;
+extern "C" __device__ const int kPartialBytes = hopper::kPartialVectors * sizeof(float4);

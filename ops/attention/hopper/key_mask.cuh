@@ -82,7 +82,7 @@ DEVICE void read_biases(float (&biases)[16], const KeyMask& mask, int first_key)
 }
 
 constexpr int kTabledAtOnce = 128;  // Blocks. A thread reads 16 keys.
-extern "C" __constant__ const int kTableThreads = kTabledAtOnce * kKeySteps;
+extern "C" __device__ const int kTableThreads = kTabledAtOnce * kKeySteps;
 
 // A block of threads for each row of the mask.
 __global__ void __launch_bounds__(kTabledAtOnce* kKeySteps)

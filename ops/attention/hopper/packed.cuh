@@ -29,8 +29,8 @@ DEVICE Span span_of(const int* offsets, int batch, int total) {
 }
 
 constexpr int kListThreads = 256;
-extern "C" __constant__ const int kTableThreads = kListThreads;
-extern "C" __constant__ const int kListedTileBytes = sizeof(Sequence);
+extern "C" __device__ const int kTableThreads = kListThreads;
+extern "C" __device__ const int kListedTileBytes = sizeof(Sequence);
 
 // One block. It sorts by counting, into four classes of length for each power of two.
 __global__ void __launch_bounds__(kListThreads)

@@ -297,5 +297,5 @@ __global__ void __launch_bounds__(kGemmThreads, 1) gemm_kernel(const __grid_cons
 
 }  // namespace spatial
 
-extern "C" __constant__ const int kSharedBytes = spatial::Tile::kSharedBytes;
-extern "C" __constant__ const int kThreads = spatial::kGemmThreads;
+extern "C" __device__ const int kSharedBytes = spatial::Tile::kSharedBytes;
+extern "C" __device__ const int kThreads = spatial::kGemmThreads;

@@ -270,8 +270,8 @@ __global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant_
 
 }  // namespace grouped
 
-extern "C" __constant__ const int kSharedBytes = grouped::kGroupedSharedBytes;
-extern "C" __constant__ const int kThreads = grouped::kGroupedThreads;
-extern "C" __constant__ const int kSumBlock = grouped::kSumThreads;
+extern "C" __device__ const int kSharedBytes = grouped::kGroupedSharedBytes;
+extern "C" __device__ const int kThreads = grouped::kGroupedThreads;
+extern "C" __device__ const int kSumBlock = grouped::kSumThreads;
 // Of sum_kernel, for a pair of tiles.
-extern "C" __constant__ const int kSumBlocks = grouped::kCluster * grouped::kSumWarps * 32 / grouped::kSumThreads;
+extern "C" __device__ const int kSumBlocks = grouped::kCluster * grouped::kSumWarps * 32 / grouped::kSumThreads;

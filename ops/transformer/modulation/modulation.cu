@@ -97,4 +97,4 @@ __global__ void __launch_bounds__(32 * kWarps) modulation_kernel(const Element* 
 
 }  // namespace modulation
 
-extern "C" __constant__ const int kThreads = 32 * modulation::kWarps;
+extern "C" __device__ const int kThreads = 32 * modulation::kWarps;

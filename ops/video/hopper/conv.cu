@@ -305,4 +305,4 @@ __global__ void __launch_bounds__(384, 1) conv_kernel(const __grid_constant__ Co
 
 }  // namespace video
 
-extern "C" __constant__ const int kSharedBytes = video::Halos::kBytes + video::Taps::kBytes + 1024;
+extern "C" __device__ const int kSharedBytes = video::Halos::kBytes + video::Taps::kBytes + 1024;

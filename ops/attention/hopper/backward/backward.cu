@@ -11,11 +11,11 @@
 #include "passes.cuh"
 #include "queries.cuh"
 
-extern "C" __constant__ const int kSharedBytes = backward::kBytes;
-extern "C" __constant__ const int kThreads = backward::kThreads;
-extern "C" __constant__ const int kPassThreads = backward::kPassThreads;
-extern "C" __constant__ const int kPartialRows = backward::kPartialRows;
-extern "C" __constant__ const int kStatisticsBytes = backward::kStatisticsBytes;
+extern "C" __device__ const int kSharedBytes = backward::kBytes;
+extern "C" __device__ const int kThreads = backward::kThreads;
+extern "C" __device__ const int kPassThreads = backward::kPassThreads;
+extern "C" __device__ const int kPartialRows = backward::kPartialRows;
+extern "C" __device__ const int kStatisticsBytes = backward::kStatisticsBytes;
 
 namespace backward {
 
