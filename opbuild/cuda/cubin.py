@@ -92,7 +92,10 @@ _allowing = threading.Lock()
 
 
 def allow_shared(function: Function, size: int) -> None:
-    """Let the kernel's launches have this much dynamic shared memory."""
+    """Let the kernel's launches have this much dynamic shared memory.
+
+    Allowing all that the GPU has may slow each launch: see docs/hopper.md.
+    """
     if size > _allowed.get(function.handle.value, 0):
         with _allowing, current(function.device):
             size = max(size, _allowed.get(function.handle.value, 0))

@@ -119,7 +119,7 @@ def _options(call: _Call, spec: BuildSpec, nvrtc: Nvrtc) -> list[str]:
         options += ["--ptxas-options=-v", *["-lineinfo"] * settings.debugging(spec.name)]
         if call.arch.startswith("9."):
             # NVRTC keeps every constexpr as a variable, and their addresses would fill a bank of
-            # constant memory. On Hopper, a module with such a bank is slower to launch.
+            # constant memory that nothing reads. No other GPU has run code built this way.
             options.append("--ptxas-options=--position-independent-code=false")
     options += [f"-D{name}={value}" for name, value in spec.defines]
     options += [*(f"-I{path}" for path in spec.include_paths), *given]
