@@ -204,7 +204,7 @@ def test_a_bad_option_is_refused_by_name_even_after_a_good_call(words):
         op.attention_varlen(**PACKED | BAD[words])
 
 
-@pytest.mark.parametrize("arch", [(8, 0), (9, 0), (12, 0)], ids=str)
+@pytest.mark.parametrize("arch", [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)], ids=str)
 def test_the_guard_of_packed_sequences_compiles_and_launches(monkeypatch, arch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "{}.{}".format(*arch))
     q, extras = ROWS[None].transpose(1, 2), Extras(None, None, None, bounds(0, 9), bounds(0, 9))
