@@ -25,10 +25,6 @@ if TYPE_CHECKING:
     from opbuild.plugin.accelerator import Accelerator
 
 _NVRTC_IS_ENOUGH = "With the driver, that is all that the built-in ops need for inference on a GPU."
-_HOST_TOOLS_ARE_FOR = (
-    "Building CPU ops, sharded training or your own C++",
-    "Building your own CUDA sources with host code",
-)
 
 
 @dataclass(frozen=True)
@@ -141,17 +137,20 @@ def _toolchain(accelerator: Accelerator | None) -> tuple[list[str], str]:
     lines: list[str] = []
     errors: list[str] = []
     on_cuda = accelerator is not None and accelerator.device_type == "cuda"
-    for cuda, who in enumerate(_HOST_TOOLS_ARE_FOR if on_cuda else ("Building", "Building")):
-        try:
-            lines = find_toolchain(bool(cuda), who=who).explain()
-        except OpBuildError as error:
-            errors += [str(error)] * (on_cuda or not cuda)
-            break
+    host_use = "Building CPU ops, sharded training or your own C++" if on_cuda else "Building"
     try:
-        nvrtc = str(find_nvrtc("Building a CUDA kernel"))
-        lines += [nvrtc, *[_NVRTC_IS_ENOUGH] * on_cuda]
+        lines = find_toolchain(False, who=host_use).explain()
+        lines = find_toolchain(True, who="Building your own CUDA sources with host code").explain()
     except OpBuildError as error:
-        errors[:0] = [str(error)] * on_cuda
+        if on_cuda or not lines:
+            errors.append(str(error))
+    try:
+        lines.append(str(find_nvrtc("Building a CUDA kernel")))
+        if on_cuda:
+            lines.append(_NVRTC_IS_ENOUGH)
+    except OpBuildError as error:
+        if on_cuda:
+            errors.insert(0, str(error))
     return lines, "\n".join(errors)
 
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from opbuild.errors import CacheError
+
 __all__ = ["Compiled"]
 
 
@@ -31,3 +33,13 @@ class Compiled:
 def with_colons(output: str) -> str:
     """A log with NVIDIA's file(line) spelt file:line, as editors and other compilers have it."""
     return re.sub(r"(?m)^(\S.*?)\((\d+)\): (?=(?:catastrophic )?error|warning)", r"\1:\2: ", output)
+
+
+def full_disk(output: str, label: str, folder: Path) -> CacheError | None:
+    """The error for a build in `folder`, if a tool's output says that it ran out of space."""
+    if full := re.search(r"No space left on device|Disk quota exceeded", output):
+        return CacheError(
+            f"Compiling {label} in {folder.parent} failed: {full[0]}.\n"
+            "  Free some space (opbuild cache prune helps), or set OPBUILD_CACHE_DIR elsewhere."
+        )
+    return None

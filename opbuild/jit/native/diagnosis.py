@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from opbuild import host_limits, units
-from opbuild.errors import BuildError, CacheError, CompileError, ToolchainError
-from opbuild.jit.compiler_output import with_colons
+from opbuild.errors import BuildError, CompileError, ToolchainError
+from opbuild.jit.compiler_output import full_disk, with_colons
 from opbuild.jit.native.commands import Commands
 
 _CAUSES = (
@@ -37,11 +37,8 @@ def failure(output: str, commands: Commands, job_count: int) -> BuildError:
     said = re.sub(r"^(FAILED: .*\n).*\n", r"\1", output, flags=re.MULTILINE)
     # The lines of source that a compiler quotes are indented, and may say anything.
     unquoted = re.sub(r"^[ \t].*", "", said, flags=re.MULTILINE)
-    if full := re.search(r"No space left on device|Disk quota exceeded", unquoted):
-        return CacheError(
-            f"Compiling {spec.label} in {commands.folder.parent} failed: {full[0]}.\n"
-            "  Free some space (opbuild cache prune helps), or set OPBUILD_CACHE_DIR elsewhere."
-        )
+    if full := full_disk(unquoted, spec.label, commands.folder):
+        return full
     if _KILLED.search(unquoted):
         fewer = "Lower MAX_JOBS, or give" if job_count > 1 else "Give"
         return CompileError(

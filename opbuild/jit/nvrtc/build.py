@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opbuild import settings
-from opbuild.errors import BuildError, CacheError, CompileError, ToolchainError
+from opbuild.errors import BuildError, CompileError, ToolchainError
 from opbuild.jit import flags, job_slots, pool, process, targets
 from opbuild.jit.cache import key
 from opbuild.jit.cache.watch_list import names_under, other_spellings
-from opbuild.jit.compiler_output import Compiled, with_colons
+from opbuild.jit.compiler_output import Compiled, full_disk, with_colons
 from opbuild.jit.nvrtc.installs import Nvrtc, find_nvrtc
 from opbuild.jit.spec import BuildSpec
 
@@ -141,11 +141,8 @@ def _run(call: _Call, text: bytes, spec: BuildSpec, nvrtc: Nvrtc, folder: Path) 
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("worker.py")), call.name]
     with job_slots.reserve(1, job_slots.LIGHT_JOB_BYTES):
         status, output = process.run(command, folder, environment)
-    if full := re.search(r"No space left on device|Disk quota exceeded", output):
-        raise CacheError(
-            f"Compiling {spec.label} in {folder.parent} failed: {full[0]}.\n"
-            "  Free some space (opbuild cache prune helps), or set OPBUILD_CACHE_DIR elsewhere."
-        )
+    if full := full_disk(output, spec.label, folder):
+        raise full
     if status < 0:
         hint = "Lower MAX_JOBS if memory ran out." if status == -9 else "Try another NVRTC."
         raise CompileError(f"{nvrtc} died of signal {-status} on {spec.label}.\n  {hint}")
