@@ -1,8 +1,12 @@
-"""The host's half of `Divisor` in opbuild/device/math.cuh."""
+"""Division of sizes: rounded up, and the host's half of `Divisor` in opbuild/device/math.cuh."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 class Divisor(NamedTuple):

@@ -12,9 +12,9 @@ from torch import Tensor
 from opbuild.cuda.launch import LATE
 from opbuild.ops.attention.hopper.rules import is_banded, mask_rows, tile_count
 from opbuild.ops.attention.hopper.tensor_maps import map_of
-from opbuild.ops.attention.hopper.tiling import Launch, Tiling, ceil_div
+from opbuild.ops.attention.hopper.tiling import Launch, Tiling
 from opbuild.ops.attention.protocol import NO_EXTRAS, Extras, Problem
-from opbuild.ops.divisor import divisor
+from opbuild.ops.divisor import ceil_div, divisor
 from opbuild.ops.pointers import address
 
 

@@ -9,8 +9,9 @@ from functools import cache
 import torch
 
 from opbuild.ops.attention.hopper.tensor_maps import addressable
-from opbuild.ops.attention.hopper.tiling import Features, Launch, Tiling, ceil_div
+from opbuild.ops.attention.hopper.tiling import Features, Launch, Tiling
 from opbuild.ops.attention.protocol import UNBOUNDED, Problem
+from opbuild.ops.divisor import ceil_div
 
 # Decoding is Triton's, whose tiles hold a whole group of heads; ours would be nearly empty.
 _FEWEST_QUERIES = 16

@@ -18,6 +18,7 @@ from opbuild.ops.attention.triton.variants import (
     Helper,
     Variant,
 )
+from opbuild.ops.divisor import ceil_div
 
 if TYPE_CHECKING:
     from opbuild.jit.triton.launch import CompiledKernel
@@ -36,14 +37,6 @@ class Mask(NamedTuple):
     scalars: dict[str, int]
     pad: Callable[[Tensor], Tensor] | None
     """Makes the copy that the kernel reads in its place."""
-
-
-def cdiv(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def strides(name: str, steps: tuple[int, ...]) -> dict[str, int]:
@@ -85,22 +78,22 @@ def schedule(p: Problem, heads: int, rows: int, block: int, walked: int) -> dict
 
     `walked` is how many rows of the other side, all heads counted, those programs read.
     """
-    tiles = rows // block + p.batch if p.packed else cdiv(rows, block)
+    tiles = rows // block + p.batch if p.packed else ceil_div(rows, block)
     uneven = p.packed is not None or (UNBOUNDED in p.band and p.band != (UNBOUNDED, UNBOUNDED))
     read = walked * (p.head_dim + p.value_dim) * p.dtype.itemsize
     pairs = extents(p)[0] * heads
     section = min(pairs, max(1, _SECTION_BYTES * heads // read)) if uneven else 1
-    return {"pairs": pairs, "tiles": tiles, "section": cdiv(pairs, cdiv(pairs, section))}
+    return {"pairs": pairs, "tiles": tiles, "section": ceil_div(pairs, ceil_div(pairs, section))}
 
 
 def splits(variant: Variant, seen: int, heads: int, room: int) -> int:
     """How many programs, at most `room`, should share a walk over `seen` rows of `heads` heads."""
-    tiles = cdiv(seen, variant.block_n)
+    tiles = ceil_div(seen, variant.block_n)
     shortest = _MIN_SPLIT_LEN if variant.columns else variant.block_n
     if variant.columns and variant.block_m <= 16:  # Decoding has little to merge.
         shortest //= 2
     wanted = max(1, min(MAX_SPLITS, room, tiles, seen * heads // shortest))
-    return cdiv(tiles, cdiv(tiles, wanted))
+    return ceil_div(tiles, ceil_div(tiles, wanted))
 
 
 def is_mask_aligned(p: Problem) -> bool:
@@ -117,10 +110,10 @@ def prepare_mask(p: Problem, variant: Variant, build: Build) -> Mask:
         return Mask(strides("mask", p.mask_strides) | fixed, None)
     whole = p.batch, p.heads, p.q_len
     batch, heads, q_len = sizes = [n if p.mask_strides[i] else 1 for i, n in enumerate(whole)]
-    rows, width = batch * heads * q_len, cdiv(p.kv_len, 16) * 16
+    rows, width = batch * heads * q_len, ceil_div(p.kv_len, 16) * 16
     steps = [math.prod(sizes[i + 1 :]) * width if p.mask_strides[i] else 0 for i in range(3)]
     copy = build(Helper("pad_mask", MASK_DTYPES[dtype])).prepare(
-        device, (cdiv(rows, PADDED_TILE[0]) * cdiv(width, PADDED_TILE[1]),),
+        device, (ceil_div(rows, PADDED_TILE[0]) * ceil_div(width, PADDED_TILE[1]),),
         **strides("mask", p.mask_strides),
         heads=heads, q_len=q_len, kv_len=p.kv_len, rows=rows, width=width,
     ).unchecked  # fmt: skip

@@ -9,8 +9,10 @@ import torch
 
 from opbuild.ops.attention.protocol import Backward, BackwardTensors, Kernel, Problem, Strides
 from opbuild.ops.attention.triton import arguments
-from opbuild.ops.attention.triton.arguments import Build, address, cdiv, result_strides
+from opbuild.ops.attention.triton.arguments import Build, result_strides
 from opbuild.ops.attention.triton.variants import DTYPES, MERGED_COLUMNS, Helper, Variant
+from opbuild.ops.divisor import ceil_div
+from opbuild.ops.pointers import address
 
 
 def prepare(b: Backward, passes: Sequence[Variant], build: Build, multiprocessors: int) -> Kernel:
@@ -74,16 +76,18 @@ def _adder(
         return 0, None
     rows = arguments.extents(p)[0] * heads * length
     launch = build(Helper("add_parts", DTYPES[p.dtype])).prepare(
-        p.device, (rows, cdiv(width, MERGED_COLUMNS)), **result_strides(p, "result", strides),
+        p.device, (rows, ceil_div(width, MERGED_COLUMNS)), **result_strides(p, "result", strides),
         heads=heads, length=length, width=width, splits=splits, packed=p.batch if p.packed else 0,
     )  # fmt: skip
-    return cdiv(rows * splits * width, 4) * 4, launch.unchecked
+    return ceil_div(rows * splits * width, 4) * 4, launch.unchecked
 
 
 def _grid(p: Problem, variant: Variant, d_mask: Sequence[int]) -> tuple[dict[str, int], int]:
     """A pass's schedule, and how many programs it has before any split."""
     _, q_len, kv_len = arguments.extents(p)
-    shares = [cdiv(n, variant.columns) if variant.shared else 1 for n in (p.head_dim, p.value_dim)]
+    shares = [
+        ceil_div(n, variant.columns) if variant.shared else 1 for n in (p.head_dim, p.value_dim)
+    ]
     if variant.kernel == "keys":
         schedule = arguments.schedule(p, p.kv_heads, kv_len, variant.block_m, p.heads * p.q_len)
         each = sum(shares) if variant.apart else 1
@@ -92,7 +96,7 @@ def _grid(p: Problem, variant: Variant, d_mask: Sequence[int]) -> tuple[dict[str
     if variant.kernel == "queries":
         return schedule, schedule["pairs"] * schedule["tiles"] * shares[0]
     programs = 1
-    sizes = p.batch, p.heads, schedule["tiles"], cdiv(kv_len, variant.block_n)
+    sizes = p.batch, p.heads, schedule["tiles"], ceil_div(kv_len, variant.block_n)
     for size, step in zip(sizes, d_mask, strict=True):
         programs *= size if step else 1
     return schedule, programs

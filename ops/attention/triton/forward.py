@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opbuild.ops.attention.protocol import NO_EXTRAS, Extras, Kernel, Problem
 from opbuild.ops.attention.triton import arguments
-from opbuild.ops.attention.triton.arguments import Build, address, cdiv
+from opbuild.ops.attention.triton.arguments import Build
 from opbuild.ops.attention.triton.variants import (
     FEW_SPLITS,
     MAX_SPLITS,
@@ -15,6 +15,8 @@ from opbuild.ops.attention.triton.variants import (
     Helper,
     Variant,
 )
+from opbuild.ops.divisor import ceil_div
+from opbuild.ops.pointers import address
 
 
 def prepare(p: Problem, variant: Variant, build: Build, multiprocessors: int) -> Kernel:
@@ -23,7 +25,7 @@ def prepare(p: Problem, variant: Variant, build: Build, multiprocessors: int) ->
     fold = p.heads // p.kv_heads if variant.kernel == "folded" else 1
     walked = p.kv_heads * p.kv_len
     schedule = arguments.schedule(p, p.heads // fold, q_len * fold, variant.block_m, walked)
-    shares = cdiv(p.value_dim, variant.columns) if variant.shared else 1
+    shares = ceil_div(p.value_dim, variant.columns) if variant.shared else 1
     programs = schedule["pairs"] * schedule["tiles"] * shares
     splits = _splits(p, variant, programs, multiprocessors)
     mask_scalars, pad = arguments.prepare_mask(p, variant, build)
@@ -38,7 +40,7 @@ def prepare(p: Problem, variant: Variant, build: Build, multiprocessors: int) ->
         wanted = "out_batch out_head out_row heads q_len value_dim splits dropout_scale packed"
         most = FEW_SPLITS if splits <= FEW_SPLITS else MAX_SPLITS
         merge = build(Helper("combine", variant.dtype, variant.dependent, most)).prepare(
-            device, (rows, cdiv(p.value_dim, MERGED_COLUMNS)),
+            device, (rows, ceil_div(p.value_dim, MERGED_COLUMNS)),
             **{key: scalars[key] for key in (*wanted.split(), "has_lse", "has_sinks")},
             unit=1.0 if variant.natural else p.scale,
         ).unchecked  # fmt: skip

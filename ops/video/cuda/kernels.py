@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from opbuild.cuda.launch import LATE
-from opbuild.ops.divisor import divisor
+from opbuild.ops.divisor import ceil_div, divisor
+from opbuild.ops.pointers import address
 from opbuild.ops.video import layout
 from opbuild.ops.video.hopper import kernels as hopper
-from opbuild.ops.video.hopper.tiles import WIDEST, ceil_div
+from opbuild.ops.video.hopper.tiles import WIDEST
 from opbuild.ops.video.staged import Stage, StagedKernels
 
 _THREADS = 256
@@ -53,7 +54,7 @@ class CudaKernels(StagedKernels):
         x, out, bias, residual, gamma, history, kept, *switches = stage
         counts = (0 if each is None else each.shape[2] for each in (history, kept))
         launch = self._launch(x.device, x.dtype, x.shape, x.stride(), out.shape, *counts, *switches)
-        launch(*map(hopper.address, (x, history, bias, residual, gamma, out, kept)))
+        launch(*map(address, (x, history, bias, residual, gamma, out, kept)))
 
     def _bind(
         self,

@@ -7,17 +7,17 @@ from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from opbuild.cuda.launch import LATE, TensorMap
-from opbuild.ops.divisor import divisor
+from opbuild.ops.divisor import ceil_div, divisor
 from opbuild.ops.gpu import gpu_of
 from opbuild.ops.library import Call
+from opbuild.ops.pointers import address
 from opbuild.ops.spatial.layout import rows
 from opbuild.ops.spatial.native import VARIANTS
 from opbuild.ops.video import layout
 from opbuild.ops.video.hopper import tiles
-from opbuild.ops.video.hopper.tiles import Tile, ceil_div
+from opbuild.ops.video.hopper.tiles import Tile
 
 _ROW_BYTES = 64
 _PACK_THREADS, _THREADS = 256, 384
@@ -139,7 +139,3 @@ class HopperConvolutions:
             min(work, processors), _THREADS, shared=module.constants["kSharedBytes"], dependent=True
         )
         return _Plan(pack, launch.bind(device, arguments), size)
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from opbuild.ops.divisor import ceil_div
+
 
 class Tile(NamedTuple):
     """A warpgroup's share: 8 lines of `8 * slices` pixels, by `outputs`."""
@@ -19,10 +21,6 @@ TILES = (*LARGE, SMALL)
 WIDEST = LARGE[-1].outputs
 
 _STEP_OVERHEAD = 24  # In outputs of one slice.
-
-
-def ceil_div(count: int, by: int) -> int:
-    return -(-count // by)
 
 
 def large_tile(outputs: int) -> Tile:

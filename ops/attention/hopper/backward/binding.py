@@ -9,9 +9,8 @@ from typing import Any, cast
 from opbuild.cuda.launch import LATE, TensorMap
 from opbuild.ops.attention.hopper.backward.tiling import ROWS, Launch, head_tiles
 from opbuild.ops.attention.hopper.tensor_maps import map_of
-from opbuild.ops.attention.hopper.tiling import ceil_div
 from opbuild.ops.attention.protocol import Backward, BackwardTensors, Problem, Strides
-from opbuild.ops.divisor import divisor
+from opbuild.ops.divisor import ceil_div, divisor
 from opbuild.ops.pointers import address
 
 Start = Callable[..., None]

@@ -9,8 +9,8 @@ import torch
 
 from opbuild.ops.attention.hopper.backward.tiling import ROWS, Launch, Tiling, head_blocks
 from opbuild.ops.attention.hopper.tensor_maps import addressable
-from opbuild.ops.attention.hopper.tiling import ceil_div
 from opbuild.ops.attention.protocol import UNBOUNDED, Backward, Problem
+from opbuild.ops.divisor import ceil_div
 
 _BYTES_PER_MICROSECOND = 3.5e6
 _KERNEL_MICROSECONDS = 2.0

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from opbuild.ops.attention.hopper.tiling import ceil_div
 from opbuild.ops.attention.protocol import UNBOUNDED, Problem
+from opbuild.ops.divisor import ceil_div
 
 ROWS = 64
 """Queries in a tile."""

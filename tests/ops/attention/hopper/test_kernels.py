@@ -11,7 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from opbuild.ops.attention.checks import describe
 from opbuild.ops.attention.hopper.rules import family, options
-from opbuild.ops.attention.hopper.tiling import Launch, ceil_div
+from opbuild.ops.attention.hopper.tiling import Launch
+from opbuild.ops.divisor import ceil_div
 from opbuild.ops.gpu import gpu_of
 from tests.ops.attention.cases import (
     LAYOUTS,

@@ -17,8 +17,9 @@ from opbuild.ops.attention.hopper.rules import (
     options,
     tile_count,
 )
-from opbuild.ops.attention.hopper.tiling import PLAIN, ceil_div
+from opbuild.ops.attention.hopper.tiling import PLAIN
 from opbuild.ops.attention.protocol import UNBOUNDED
+from opbuild.ops.divisor import ceil_div
 
 H100 = 132
 HEAD_SIZES = range(8, 513, 8)
